@@ -52,19 +52,21 @@ class Generator:
     def _decode(self, prompt: Batch, run: _Run) -> Iterator[Batch]:
         interface, ids = self.interface, prompt[self.interface.ids]
         mask, caches = prompt.get(interface.mask, np.ones_like(ids)), interface.empty_caches(len(ids))
-        feed = self._feed(caches | interface.derived(ids, mask) | prompt)
+        first = feed = self._feed(caches | interface.derived(ids, mask) | prompt)
         yield feed
         has_ended = np.zeros(len(ids), bool)
         for step in range(self.steps):
             outputs = run(self.decoder, feed)
             token = _next_token(outputs, mask[:, -ids.shape[1] :])
             if (has_ended := has_ended | np.isin(token[:, 0], self.tokens.ends)).all():
-                return
+                break
             ids = token if caches else np.hstack([ids, token])
             mask, caches = np.hstack([mask, np.ones_like(token)]), interface.next_caches(caches, outputs, step == 0)
             feed = self._feed(prompt | caches | interface.derived(ids, mask))
-            if caches or step == self.steps - 1:  # without a cache, the last feed holds all the others
+            if caches:
                 yield feed
+        if not caches and feed is not first:  # the last feed holds all the others
+            yield feed
 
     def _encode(self, encoder: Model, batch: Batch, run: _Run) -> Batch:
         """The decoder's prompt: what the encoder makes of the batch, and the first tokens."""

@@ -12,7 +12,7 @@ from qdqtool import InputError
 from qdqtool.graph.files.load import load_model
 from qdqtool.workflows.data import open_data
 from tests.support import language
-from tests.support.graphs import mlp, save
+from tests.support.graphs import Net, mlp, save
 
 PROMPT = {"input_ids": np.array([[5, 9, 4, 7]])}
 FEATURES = {"input_features": np.random.default_rng(0).standard_normal((1, language.MELS, language.FRAMES), np.float32)}
@@ -105,6 +105,18 @@ def test_whisper_chooses_its_language_and_stops_at_its_end(export):
     assert first["input_ids"].tolist() == [[3, chosen, 20, 21]]
     assert len(steps) == 8
     assert len(decode(**whisper, eos_token_id=steps[0]["input_ids"].item())) == 1
+
+
+@pytest.mark.parametrize(("end", "texts"), [(4, [[3]]), (6, [[3], [3, 4, 5]]), (15, [[3], [3, 4, 5, 6, 7]])])
+def test_a_decoder_without_a_cache_is_fed_its_text_however_early_that_ends(export, end, texts):
+    net = Net()
+    ids = net.input("batch", "length", name="input_ids", dtype=np.int64)
+    heard = net.ReduceMean(net.input("batch", "frames", "width", name="encoder_hidden_states"))
+    counting = net.Add(net.Gather(np.eye(16, k=1, dtype=np.float32), ids), heard, outputs=["logits"])
+    onnx.save(net.model(counting), export / "decoder.onnx")
+    (export / "config.json").write_text(json.dumps({"decoder_start_token_id": 3, "eos_token_id": end}))
+    feeds = batches([FEATURES], export / "decoder.onnx", encoder=export / "encoder.onnx", decode_steps=4)
+    assert [feed["input_ids"][0].tolist() for feed in feeds] == texts
 
 
 def test_what_cannot_be_decoded_is_named(export, model, caplog):
