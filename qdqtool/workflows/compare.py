@@ -14,6 +14,7 @@ from calib_formats.files import write_atomically
 from calib_formats.images import SUFFIXES
 from calib_formats.inputs import Batch, InputSpec
 from calib_formats.labels import read_labels
+from calib_formats.samples import batch_axis
 from qdqtool.errors import InputError
 from qdqtool.graph.files.load import ModelSource, load_model
 from qdqtool.graph.model import Model
@@ -144,7 +145,7 @@ def _labels(path: StrPath | None, dataset: Dataset, inputs: Sequence[InputSpec])
 
 def _spare(inputs: Sequence[InputSpec]) -> int:
     """How many samples may be left over, since they cannot fill a fixed batch."""
-    return max(next((spec.shape[0] for spec in inputs if spec.shape and isinstance(spec.shape[0], int)), 1) - 1, 0)
+    return (batch_axis(inputs).fixed or 1) - 1
 
 
 @dataclass
@@ -169,9 +170,10 @@ class _Run:
 
     def _add(self, batch: Batch, expected: dict[str, Any], actual: dict[str, Any]) -> None:
         self.batches += 1
+        needs_more = self.judge.samples < LAYER_SAMPLES
         if (reading := self.judge.add(batch, expected, actual)) is None or self.judge.rubric is None:
             return
-        if sum(map(_samples, self.first_batches)) < LAYER_SAMPLES:
+        if needs_more:
             self.first_batches.append({name: array.copy() for name, array in batch.items()})
         if self.spoiling_batch is None and self.judge.is_spoiled:
             self.spoiling_batch = {name: array.copy() for name, array in batch.items()}
@@ -197,10 +199,6 @@ class _Run:
             raise error
         warn(f"Top-1 is left out. {error}")
         self.tally = None
-
-
-def _samples(batch: Batch) -> int:
-    return next((max(len(array), 1) for array in batch.values() if array.ndim), 1)
 
 
 def _next_command(

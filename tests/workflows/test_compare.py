@@ -69,6 +69,20 @@ def test_labels_must_match_the_samples(cli, files, tmp_path, count):
     assert not (tmp_path / "page.html").exists()
 
 
+def test_a_fixed_input_beside_a_free_batch_excuses_no_extra_labels(tmp_path):
+    net = Net()
+    model = net.model(net.Softmax(net.Add(net.input("batch", 10), net.input(10, name="prior"))))
+    np.save(tmp_path / "labels.npy", np.zeros(9, int))
+    with pytest.raises(InputError, match="has 9 labels, but the data has 8 samples"):
+        compare(model, model, net.batches(2), labels=tmp_path / "labels.npy")
+
+
+def test_layers_are_measured_on_16_samples_wherever_the_batch_axis_is():
+    net = Net()
+    model = net.model(net.Relu(net.input(32, "batch", 8)))
+    assert compare(model, model, net.batches(6), layers=True).layer_batches == 4
+
+
 def test_the_report_never_replaces_an_input(cli, files):
     assert "one of the inputs" in cli(*files, "--html", "int8.onnx", expect=2).stderr
 
