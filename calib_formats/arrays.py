@@ -143,6 +143,11 @@ def read_header(stream: IO[bytes], size: int, where: str) -> tuple[tuple[int, ..
     return tuple(map(int, shape)), fortran, dtype
 
 
+def expands_too_far(path: Path, unpacked: int) -> bool:
+    """Whether an archive that unpacks to so many bytes is past the limit for its size."""
+    return unpacked > max(limits.EXPANSION_FROM_BYTES, limits.EXPANSION * path.stat().st_size)
+
+
 def _check_archive(path: Path, members: list[zipfile.ZipInfo]) -> None:
     if any(one.filename.endswith(".pkl") for one in members):
         raise DataError(
@@ -157,7 +162,7 @@ def _check_archive(path: Path, members: list[zipfile.ZipInfo]) -> None:
     if len(members) > limits.ARRAYS_IN_FILE:
         raise DataError(f"{path} holds {len(members):,} arrays, and the limit is {limits.ARRAYS_IN_FILE:,}.")
     unpacked = sum(one.file_size for one in members)
-    if unpacked > max(limits.EXPANSION_FROM_BYTES, limits.EXPANSION * path.stat().st_size):
+    if expands_too_far(path, unpacked):
         raise DataError(
             f"{path} would unpack to {unpacked:,} bytes, past the limit of {limits.EXPANSION} times its size. "
             "If it is real data, save it uncompressed with np.savez."

@@ -54,11 +54,10 @@ class Preprocessor:
     """A function from a file to a dict of arrays, one array, several of either, or None to skip the file."""
 
     def __init__(self, function: Function) -> None:
-        self._function: Callable[[Path], Any]
-        self.file: Path | None
-        self._function, self.file = (
-            load_function(function, "--preprocess") if isinstance(function, str) else (function, None)
-        )
+        self.file: Path | None = None
+        if isinstance(function, str):
+            function, self.file = load_function(function, "--preprocess")
+        self._function = function
 
     def records(self, path: Path) -> Iterator[Record]:
         with user_failure(f"--preprocess failed on {path}", self.file):

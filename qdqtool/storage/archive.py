@@ -7,12 +7,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from calib_formats.arrays import read_header
+from calib_formats import limits
+from calib_formats.arrays import expands_too_far, read_header
 from qdqtool.errors import InputError
 from qdqtool.numerics.formats import Array
-
-MAX_EXPANSION = 200
-"""An archive that unpacks to over a gibibyte may be at most this many times its size."""
 
 _EARLIEST_DATE = (1980, 1, 1, 0, 0, 0)
 
@@ -27,8 +25,8 @@ def write_arrays(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
 def read_arrays(path: Path, remedy: str) -> dict[str, Array]:
     try:
         with zipfile.ZipFile(path) as archive:
-            if sum(info.file_size for info in archive.infolist()) > max(1 << 30, MAX_EXPANSION * path.stat().st_size):
-                raise ValueError(f"it unpacks to over {MAX_EXPANSION} times its size")
+            if expands_too_far(path, sum(info.file_size for info in archive.infolist())):
+                raise ValueError(f"it unpacks to over {limits.EXPANSION} times its size")
             return {name.removesuffix(".npy"): _read(archive, name) for name in archive.namelist()}
     except FileNotFoundError:
         raise InputError(f"{path}: no such file. {remedy}") from None

@@ -144,14 +144,13 @@ def _reason(codes: Entry, text: str) -> Reason:
     if text in codes.content:
         entry = codes.child(text)
         return Reason(entry.need("code", str), text, {k: v for k, v in entry.content.items() if k != "code"})
-    return Reason(
-        next((why for start, why in _VERSION_1_CODES.items() if text.startswith(start)), Why.STATED).code, text
-    )
+    why = next((why for start, why in _VERSION_1_CODES.items() if text.startswith(start)), Why.STATED)
+    return Reason(why.code, text)
 
 
 def _node(entry: Entry, arrays: Mapping[str, Array], reason: Callable[[str], Reason]) -> NodePlan:
     entry.allow("reason", "sites", *_NODE_ARRAYS, "deep_fold", "parts", "method", "rotation", "steps")
-    sites = entry.child("sites").allow("0", "1", "2", "3", "4", "5", "6", "7", "output")
+    sites = entry.child("sites").allow(*map(str, range(8)), "output")
     equalization, shift, correction = (_array(entry, name, arrays) for name in _NODE_ARRAYS)
     return NodePlan(
         reason(entry.get("reason", str) or "set in the plan"),
