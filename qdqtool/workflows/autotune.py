@@ -126,7 +126,8 @@ def autotune(
     plan_path = path and path.with_name(f"{path.name.removesuffix('.onnx')}.plan.json")
     state_path = Path(state) if state else None
     written = [path, path and data_path(path), plan_path, plan_path and arrays_path(plan_path), state_path]
-    check_outputs(written, [*source.original.files, *given.files, *settings.files, seed_from])
+    read = [*source.original.files, *given.files, *settings.files, seed_from, *plugins, *custom_op_libraries]
+    check_outputs(written, read)
     known = _open_state(state_path, source, timer.device)
     seeds = _read_for(Path(seed_from), timer.device).schemes if seed_from else {}
 
@@ -137,6 +138,7 @@ def autotune(
     if (trial := selection_set(plans)) is None:
         raise InputError("autotune has to run the model. Pass data with -d, or --random-data to tune for speed alone.")
     is_format_open = flags.get("format") is None and flags.get("recipe") is None
+    # Not under the budget: a plan that was cut short would differ from run to run, and no state could be resumed.
     if not (baseline := make_plan(plans, trial, goal).plan).nodes:
         raise VerificationError(f"There is nothing to tune, so nothing was written: {why_empty(baseline)}.")
     platform = choose_platform(settings.gpu, settings.tensorrt)

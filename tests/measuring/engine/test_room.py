@@ -62,6 +62,19 @@ def test_an_image_goes_down_to_the_least_that_its_windows_take_and_gets_no_room(
     assert [runs(model, (1, 3, *sides)) for sides in ((11, 7), (10, 7), (11, 6))] == [True, False, False]
 
 
+def test_a_feature_pyramid_runs_at_its_least_size_though_that_is_no_multiple_of_its_stride():
+    net = Net()
+    levels = [net.input(1, 3, "height", "width")]
+    for _ in range(5):
+        levels.append(net.Conv(levels[-1], net.weight(3, 3, 3, 3), strides=[2, 2], pads=[1] * 4))
+    x = levels[5]
+    for finer in (levels[4], levels[3]):
+        x = net.Concat(net.Resize(x, "", np.array([1, 1, 2, 2], np.float32)), finer, axis=1)
+    model = net.model(x)
+    assert widened(model, x=(1, 3, 640, 640)).first["x"].min == (1, 3, 25, 25)
+    assert [side for side in range(24, 65) if runs(model, (1, 3, side, side))] == [*range(25, 33), *range(57, 65)]
+
+
 def test_axes_that_the_graph_has_fixed_stay_as_they_are():
     net = Net()
     profiles = widened(net.model(net.Reshape(net.input("batch", "length"), [4, 24])), x=(4, 24))
