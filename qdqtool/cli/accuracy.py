@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from qdqtool.cli.terminal import say, table
+from qdqtool.cli.terminal import paragraph, say, table
 from qdqtool.measuring.report.wording import (
     OUTPUT_HEADERS,
     gate_line,
@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 
 
 def show_score(score: "Score | None", reason: str | None) -> None:
-    for number, line in enumerate(score_lines(score, reason)):
-        if score and not number:
-            say(line, "bold")
-        else:
-            table([""], [[line]])  # which folds it
+    lines = score_lines(score, reason)
+    if score:
+        say(lines.pop(0), "bold")
+    for line in lines:
+        paragraph(line)
 
 
 def show_outputs(outputs: "Sequence[OutputMetrics]") -> None:
@@ -32,7 +32,7 @@ def show_outputs(outputs: "Sequence[OutputMetrics]") -> None:
     for trouble in output_troubles(outputs):
         say(trouble, "bold red")
     for note in output_notes(outputs):
-        table([""], [[note]])
+        paragraph(note)
 
 
 def show_gates(gates: "Iterable[Gate]") -> None:

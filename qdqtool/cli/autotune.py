@@ -9,6 +9,7 @@ from qdqtool.cli.command import Subcommand
 from qdqtool.cli.findings import percent
 from qdqtool.cli.settings import settings
 from qdqtool.cli.terminal import command_line, say, table
+from qdqtool.measuring.report.wording import covered_bits
 from qdqtool.notices import quoted
 from qdqtool.reasons import Why
 
@@ -28,10 +29,11 @@ def _show(result: "AutotuneResult") -> None:
     table(["", ">median ms", ">95% interval", ">SQNR dB", ""], [_row(row, result) for row in result.finalists])
     say()
     _show_verdict(result)
-    say(f"Multiply-adds in 8 bits: {percent(result.coverage)}")
+    bits = covered_bits(group.precision for group in result.quantized)
+    say(f"Multiply-adds in {bits}: {percent(result.coverage)}")
     if result.outputs:
         show_score(result.score, result.score_reason)
-        if figures := [each.judged_sqnr_db for each in result.outputs if each.decides and each.judged_sqnr_db]:
+        if figures := [o.judged_sqnr_db for o in result.outputs if o.decides and o.judged_sqnr_db is not None]:
             say(f"SQNR of the worst output: {min(figures):.1f} dB, on {result.checked_samples} samples")
         show_gates(result.gates)
     else:
@@ -87,7 +89,13 @@ def _show_verdict(result: "AutotuneResult") -> None:
 )
 @options.min_score("Keep the score at least this high. It comes before speed.")
 @options.min_sqnr("Keep the worst output's signal-to-noise ratio at least this high. It comes before speed.")
-@click.option("--budget", type=float, default=600, metavar="SECONDS", help="Time for the whole run.  [default: 600]")
+@click.option(
+    "--budget",
+    type=float,
+    default=600,
+    metavar="SECONDS",
+    help="Time for the whole run. Calibration and the first plan are never cut short.  [default: 600]",
+)
 @click.option("--state", type=options.FILE, metavar="FILE", help="Keep the measurements here, and resume from them.")
 @click.option("--seed-from", type=options.FILE, metavar="STATE", help="First try what won for another model.")
 @click.option("--trtexec", metavar="COMMAND", help="The trtexec program, or a wrapper that runs it elsewhere.")

@@ -6,17 +6,15 @@ from qdqtool.cli import options
 from qdqtool.cli.accuracy import show_gates, show_outputs, show_score
 from qdqtool.cli.command import Subcommand
 from qdqtool.cli.estimate import show_estimate
-from qdqtool.cli.findings import percent, show_findings, show_layers
+from qdqtool.cli.findings import NAMES_SHOWN, percent, show_findings, show_layers
 from qdqtool.cli.settings import platform
 from qdqtool.cli.terminal import file_size, say
-from qdqtool.measuring.report.wording import batch_count
+from qdqtool.measuring.report.wording import batch_count, covered_bits
 
 if TYPE_CHECKING:
     from qdqtool.measuring.engine.audit import Audit
     from qdqtool.measuring.engine.execution import Execution
     from qdqtool.workflows.build import BuildResult
-
-_NAMES_SHOWN = 5
 
 
 def _show(result: "BuildResult") -> None:
@@ -34,7 +32,7 @@ def _show(result: "BuildResult") -> None:
         say("An RTX build shows each layer's operand types and its fusions. It picks no kernel, and shows no speed.")
         say("Regular TensorRT may choose otherwise, and cannot load an RTX engine.")
     _show_profiles(result)
-    show_findings("Left out, and not audited", result.refusals, "bold yellow", _NAMES_SHOWN)
+    show_findings("Left out, and not audited", result.refusals, "bold yellow", NAMES_SHOWN)
     say()
     if result.audit:
         _show_audit(result.audit)
@@ -65,7 +63,7 @@ def _show_profiles(result: "BuildResult") -> None:
         for name, shapes in profile.items():
             alike.setdefault(f"{shape_text(shapes)} ({shapes.source})", []).append(name)
         for text, (name, *others) in alike.items():
-            same = ", ".join(others) if len(others) < _NAMES_SHOWN else f"{len(others)} more inputs"
+            same = ", ".join(others) if len(others) < NAMES_SHOWN else f"{len(others)} more inputs"
             say(f"{title}: {name}={text}" + (f", and the same for {same}" if others else ""))
     for limit in result.profile_limits:
         say(f"{limit.cause} ({limit.nodes[0]})", "yellow")
@@ -80,12 +78,12 @@ def _show_audit(audit: "Audit") -> None:
     show_findings("Quantized, but fell back to float", audit.fallbacks, "bold red")
     show_findings("Attention that did not fuse", audit.unfused_attention, "bold yellow")
     show_findings("Shown as built, but in doubt on regular TensorRT", audit.doubts, "bold yellow")
-    show_findings("Q/DQ left as a layer of its own", audit.lone_qdq, "bold", _NAMES_SHOWN)
+    show_findings("Q/DQ left as a layer of its own", audit.lone_qdq, "bold", NAMES_SHOWN)
     say()
     if audit.attention_blocks:
         say(f"Attention blocks fused: {audit.fused_attention} of {audit.attention_blocks}")
-    asked = percent(audit.asked_coverage)
-    say(f"Multiply-adds in 8 bits: {percent(audit.coverage)} in the engine, {asked} asked", "bold")
+    bits, asked = covered_bits(layer.asked for layer in audit.layers), percent(audit.asked_coverage)
+    say(f"Multiply-adds in {bits}: {percent(audit.coverage)} in the engine, {asked} asked", "bold")
 
 
 def _show_execution(execution: "Execution") -> None:
@@ -130,7 +128,7 @@ def _show_execution(execution: "Execution") -> None:
     "--min-coverage",
     type=click.FloatRange(0, 100),
     metavar="PERCENT",
-    help="Exit 1 if the engine runs a smaller share of multiply-adds in 8 bits.",
+    help="Exit 1 if the engine runs a smaller share of multiply-adds in 8 bits or fewer.",
 )
 @click.option(
     "--min-estimated-speedup", type=float, metavar="X", help="Exit 1 if the estimated speed-up over FP16 is smaller."

@@ -8,8 +8,8 @@ from qdqtool.cli import options
 from qdqtool.cli.command import Subcommand
 from qdqtool.cli.findings import percent
 from qdqtool.cli.settings import settings
-from qdqtool.cli.terminal import say, table
-from qdqtool.measuring.report.wording import figure
+from qdqtool.cli.terminal import print_utf8, say, table
+from qdqtool.measuring.report.wording import covered_bits, figure
 from qdqtool.notices import quoted
 
 if TYPE_CHECKING:
@@ -28,13 +28,13 @@ def show_excluded(result: "ExcludeResult") -> None:
     """Only the list goes to stdout."""
     _show_matches(result)
     if result.search is not None:
-        _show_search(result.search, result.passed)
+        _show_search(result.search, result.passed, covered_bits([result.format]))
     if result.stripped is not None:
         say(f"Took Q/DQ off {_count(len(result.stripped.nodes))}: {quoted(result.stripped.nodes)}", stderr=True)
     for path in filter(None, (result.output, result.stripped_model)):
         say(f"Wrote {path}", "bold green", stderr=True)
     if result.passed and result.patterns:
-        click.echo("\n".join(result.patterns).encode())  # UTF-8, whatever the terminal's encoding
+        print_utf8("\n".join(result.patterns))
 
 
 def _show_matches(result: "ExcludeResult") -> None:
@@ -47,7 +47,7 @@ def _show_matches(result: "ExcludeResult") -> None:
         table(["selected by", ">nodes", "operators"], rows, stderr=True)
 
 
-def _show_search(search: "AutoExclusion", passed: bool) -> None:
+def _show_search(search: "AutoExclusion", passed: bool, bits: str) -> None:
     if search.ranking:
         shown = sum(row.gain_db is not None for row in search.ranking) + _RUNNERS_UP
         say(
@@ -59,13 +59,13 @@ def _show_search(search: "AutoExclusion", passed: bool) -> None:
         )
     say(f"\nWhat quantize delivers, on all {search.samples} samples:", stderr=True)
     rows = [(len(run.nodes), _figure(run), percent(run.coverage)) for run in search.runs]
-    table([">nodes excluded", ">result", ">in 8 bits"], rows, stderr=True)
+    table([">nodes excluded", ">result", f">in {bits}"], rows, stderr=True)
     asked = ((search.min_score, "a score of {:g}%"), (search.min_sqnr, "{:g} dB"))
     best, goal = search.best, " with ".join(text.format(value) for value, text in asked if value is not None)
     goal = goal[0].upper() + goal[1:]
     if passed:
         verdict = f"{goal} holds with {_count(len(best.nodes))} excluded: {_figure(best)}"
-        say(f"\n{verdict}, with {percent(best.coverage)} of the multiply-adds in 8 bits.", "bold green", stderr=True)
+        say(f"\n{verdict}, with {percent(best.coverage)} of the multiply-adds in {bits}.", "bold green", stderr=True)
         return
     reached = best.problem or f"the best was {_figure(best)}, with {_count(len(best.nodes))} excluded"
     say(f"\n{goal} was not reached: {reached}.", "bold red", stderr=True)

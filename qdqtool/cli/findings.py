@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from qdqtool.measuring.coverage import Finding
     from qdqtool.measuring.engine.refusals import Refusal
 
+NAMES_SHOWN = 5
 _MAX_LAYER_ROWS = 20
 
 
@@ -44,12 +45,9 @@ def show_findings(title: str, findings: "Sequence[Finding | Refusal]", style: st
     if findings:
         say()
         say(f"{title}:", style)
+    width = shutil.get_terminal_size().columns
     for finding in findings:
-        say(
-            textwrap.fill(
-                finding.cause, shutil.get_terminal_size().columns, initial_indent="  ", subsequent_indent="  "
-            )
-        )
+        say(textwrap.fill(finding.cause, width, initial_indent="  ", subsequent_indent="  "))
         for node in finding.nodes[:limit]:
             say(f"    {node}")
         if hidden := len(finding.nodes) - len(finding.nodes[:limit]):

@@ -5,14 +5,13 @@ import click
 from qdqtool.cli import options
 from qdqtool.cli.command import Subcommand
 from qdqtool.cli.estimate import show_estimate
-from qdqtool.cli.findings import percent, show_findings, show_layers
+from qdqtool.cli.findings import NAMES_SHOWN, percent, show_findings, show_layers
 from qdqtool.cli.settings import platform
 from qdqtool.cli.terminal import command_line, file_size, say, table
+from qdqtool.measuring.report.wording import covered_bits
 
 if TYPE_CHECKING:
     from qdqtool.workflows.inspect import InspectResult
-
-_NAMES_SHOWN = 5
 
 
 def _show(result: "InspectResult") -> None:
@@ -35,16 +34,17 @@ def _show(result: "InspectResult") -> None:
     for name, shape in result.counted_at.items():
         say(f"Counted at {name}={'x'.join(map(str, shape))}", "dim")
 
-    show_findings("TensorRT will refuse", [r for r in result.refusals if not r.rtx_only], "bold red", _NAMES_SHOWN)
+    show_findings("TensorRT will refuse", [r for r in result.refusals if not r.rtx_only], "bold red", NAMES_SHOWN)
     show_findings(
-        "Only TensorRT RTX will refuse", [r for r in result.refusals if r.rtx_only], "bold yellow", _NAMES_SHOWN
+        "Only TensorRT RTX will refuse", [r for r in result.refusals if r.rtx_only], "bold yellow", NAMES_SHOWN
     )
     show_findings("Quantized, but will run in float", result.fallbacks, "bold yellow")
-    show_findings("Quantized, but in doubt on regular TensorRT", result.doubts, "bold yellow", _NAMES_SHOWN)
-    show_findings("Attention that will not fuse", result.unfused_attention, "bold yellow", _NAMES_SHOWN)
+    show_findings("Quantized, but in doubt on regular TensorRT", result.doubts, "bold yellow", NAMES_SHOWN)
+    show_findings("Attention that will not fuse", result.unfused_attention, "bold yellow", NAMES_SHOWN)
     say()
     expected = f"{percent(result.expected_coverage)} expected{' once it builds' if result.refusals else ''}"
-    say(f"Multiply-adds in 8 bits: {percent(result.asked_coverage)} asked, {expected}", "bold")
+    bits = covered_bits(layer.asked for layer in result.layers)
+    say(f"Multiply-adds in {bits}: {percent(result.asked_coverage)} asked, {expected}", "bold")
     show_estimate(result.estimate)
     say(f"This is a prediction. To audit an engine: {command_line('build', result.model)}")
 

@@ -10,7 +10,8 @@ from qdqtool.cli.command import Subcommand
 from qdqtool.cli.estimate import show_estimate
 from qdqtool.cli.findings import percent
 from qdqtool.cli.settings import settings
-from qdqtool.cli.terminal import command_line, file_size, say, table
+from qdqtool.cli.terminal import command_line, file_size, paragraph, say, table
+from qdqtool.measuring.report.wording import covered_bits
 from qdqtool.notices import quoted
 
 if TYPE_CHECKING:
@@ -33,20 +34,20 @@ def show_quantized(result: "QuantizeResult") -> None:
             [(g.op, len(g.nodes), g.precision, g.reason) for g in result.quantized],
         )
     if result.steps:
-        table([""], [["Fitted: " + ", ".join(f"{step} ({count})" for step, count in result.steps.items())]])
+        paragraph("Fitted: " + ", ".join(f"{step} ({count})" for step, count in result.steps.items()))
     if result.remedies:
         say()
         table(["remedy", ">layers", ">gain", ">time"], map(_remedy_cells, result.remedies))
     _show_reasons("Left in float", result.left_in_float)
     _show_reasons("Kept in FP32", result.kept_in_fp32)
     say()
-    say(f"Multiply-adds in 8 bits: {percent(result.coverage)}", "bold")
+    bits = covered_bits(group.precision for group in result.quantized)
+    say(f"Multiply-adds in {bits}: {percent(result.coverage)}", "bold")
     show_estimate(result.estimate)
     if result.checked_samples:
         show_score(result.score, result.score_reason)
-        samples = _SAMPLES.get(
-            result.calibration, "held-out samples" if result.held_out else "samples of the data given"
-        )
+        own_samples = "held-out samples" if result.held_out else "samples of the data given"
+        samples = _SAMPLES.get(result.calibration, own_samples)
         sqnr = "none has one" if result.sqnr_db is None else f"{result.sqnr_db:.1f} dB"
         say(f"SQNR of the worst output: {sqnr}, on {result.checked_samples} {samples}", "bold")
     else:

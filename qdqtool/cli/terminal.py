@@ -9,10 +9,11 @@ import shlex
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TextIO, cast
 
+import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.table import Table
@@ -78,6 +79,11 @@ def say(text: str = "", style: str = "", *, stderr: bool = False) -> None:
     _console(stderr).print(Text(printable(text), style=style), soft_wrap=True)
 
 
+def paragraph(text: str) -> None:
+    """Print text that folds at the terminal's width."""
+    table([""], [[text]])
+
+
 def complain(label: str, message: str, style: str) -> None:
     _console(stderr=True).print(Text.assemble((f"{label}: ", style), printable(message)), soft_wrap=True)
 
@@ -105,6 +111,15 @@ def file_size(count: int) -> str:
     return f"{count} B"
 
 
+def print_utf8(text: str) -> None:
+    """Print a line in UTF-8, whatever the terminal's encoding, for a file that it may be sent to."""
+    try:
+        click.echo(text.encode())
+    except OSError as error:
+        abandon(sys.stdout)
+        raise OutputLost(error) from error
+
+
 def print_json(value: object) -> None:
     _Stream(stderr=False).write(json.dumps(to_json(value), indent=2, allow_nan=False) + "\n")
 
@@ -124,34 +139,32 @@ def to_json(value: object) -> object:
     return value
 
 
-@contextmanager
-def show_progress(description: str, total: int | None) -> Iterator[Advance]:
+def show_progress(description: str, total: int | None) -> AbstractContextManager[Advance]:
     """Show a bar on a terminal; elsewhere a line at the start, and another now and then."""
-    if _Stream(stderr=True).isatty():
-        columns = (
-            TextColumn(description),
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeElapsedColumn(),
-            TimeRemainingColumn(),
-        )
-        note = TextColumn("{task.description}", markup=False)
-        with Progress(*columns, note, console=_console(stderr=True), transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task("", total=total)
-            yield lambda note: bar.update(task, advance=1, description=printable(note))
-        return
+    return (_progress_bar if _Stream(stderr=True).isatty() else _progress_lines)(description, total)
 
+
+@contextmanager
+def _progress_bar(description: str, total: int | None) -> Iterator[Advance]:
+    columns = (TextColumn(description), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
+    notes = TextColumn("{task.description}", markup=False)
+    with Progress(*columns, notes, console=_console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda note: bar.update(task, advance=1, description=printable(note))
+
+
+@contextmanager
+def _progress_lines(description: str, total: int | None) -> Iterator[Advance]:
     say(f"{description}...", stderr=True)
-    done, last_line = 0, (start := time.monotonic())
+    start = last_line = time.monotonic()
+    done = 0
 
     def advance(note: str) -> None:
         nonlocal done, last_line
         done += 1
-        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LOG_LINES:
-            left = (
-                f"/{total}, about {(time.monotonic() - start) * max(total / done - 1, 0):.0f} s left" if total else ""
-            )
+        if (now := time.monotonic()) - last_line >= _SECONDS_BETWEEN_LOG_LINES:
+            left = f"/{total}, about {(now - start) * max(total / done - 1, 0):.0f} s left" if total else ""
             say(f"{description}: {done}{left} {note}".rstrip(), stderr=True)
-            last_line = time.monotonic()
+            last_line = now
 
     yield advance

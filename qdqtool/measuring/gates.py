@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from qdqtool.errors import InputError
-from qdqtool.measuring.metrics import IDENTICAL_DB, OutputMetrics, decibels
+from qdqtool.measuring.metrics import OutputMetrics
+from qdqtool.measuring.outputs.energies import IDENTICAL_DB, decibels
 from qdqtool.measuring.verdict import Verdict, first_problem
 from qdqtool.notices import quoted
 
@@ -37,7 +38,10 @@ class Goal:
     min_agreement: float | None = None
 
     def __post_init__(self) -> None:
-        check_thresholds(self.min_sqnr, self.min_agreement, min_score=self.min_score)
+        if self.min_sqnr is not None and not math.isfinite(self.min_sqnr):
+            raise InputError(f"--min-sqnr is {self.min_sqnr}. Give a number of decibels, such as 20.")
+        check_percentage("min-agreement", self.min_agreement)
+        check_percentage("min-score", self.min_score)
 
     def __bool__(self) -> bool:
         return any(threshold is not None for threshold in self._thresholds.values())
@@ -48,8 +52,9 @@ class Goal:
     def gates(self, verdict: Verdict | None, why: str = "no outputs were compared") -> tuple[Gate, ...]:
         """One for each threshold given. `why` explains a missing verdict."""
         asked = {name: threshold for name, threshold in self._thresholds.items() if threshold is not None}
-        if verdict is None or not verdict.outputs or (why := _unusable(verdict) or ""):
-            return tuple(Gate(name, threshold, None, False, why) for name, threshold in asked.items())
+        unusable = _unusable(verdict) if verdict and verdict.outputs else why
+        if verdict is None or unusable:
+            return tuple(Gate(name, threshold, None, False, unusable) for name, threshold in asked.items())
         findings = {name: _FINDERS[name](verdict) for name in asked}
         stray = next(_unjudged(verdict, findings.values()), None)
         gates = []
@@ -89,18 +94,9 @@ class Goal:
         return {"min-score": self.min_score, "min-sqnr": self.min_sqnr, "min-agreement": self.min_agreement}
 
 
-def check_thresholds(
-    min_sqnr: float | None = None,
-    min_agreement: float | None = None,
-    min_coverage: float | None = None,
-    min_score: float | None = None,
-) -> None:
-    """Refuse, before any work, thresholds that no result could be held to."""
-    if min_sqnr is not None and not math.isfinite(min_sqnr):
-        raise InputError(f"--min-sqnr is {min_sqnr}. Give a number of decibels, such as 20.")
-    for name, percent in (("agreement", min_agreement), ("coverage", min_coverage), ("score", min_score)):
-        if percent is not None and not 0 <= percent <= 100:
-            raise InputError(f"--min-{name} is {percent}. Give a percentage from 0 to 100.")
+def check_percentage(name: str, threshold: float | None) -> None:
+    if threshold is not None and not 0 <= threshold <= 100:
+        raise InputError(f"--{name} is {threshold}. Give a percentage from 0 to 100.")
 
 
 def check_speedup(name: str, threshold: float | None) -> None:

@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 
 from qdqtool.measuring.outputs.agreement import Agreement
-from qdqtool.measuring.outputs.energies import IDENTICAL_DB, Energies, decibels
+from qdqtool.measuring.outputs.energies import Energies
 from qdqtool.measuring.outputs.roles import Role, plain_role, tensors_of
 from qdqtool.measuring.outputs.rows import count_equal, lists_of, pair_nearest
 from qdqtool.numerics.formats import Array
-
-__all__ = ["IDENTICAL_DB", "Comparison", "OutputMetrics", "OutputTally", "decibels", "worst_sqnr"]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from qdqtool.measuring.metrics import OutputMetrics, decibels
+from qdqtool.measuring.metrics import OutputMetrics
+from qdqtool.measuring.outputs.energies import decibels
 from qdqtool.measuring.scores.score import Score
 from qdqtool.numerics.formats import Array
 
@@ -28,17 +29,11 @@ class Verdict:
         return [output for output in self.outputs if output.decides]
 
     @property
-    def worst(self) -> OutputMetrics | None:
-        """The output that `sqnr_db` is of."""
-        figures = {each: each.judged_sqnr_db for each in self.deciding if each.judged_sqnr_db is not None}
-        return min(figures, key=figures.__getitem__, default=None)
-
-    @property
     def sqnr_db(self) -> float | None:
         """What `--min-sqnr` reads: the lowest of the outputs that decide, without padding. None if none has one."""
         if any(output.judged_sqnr_db == -math.inf for output in self.outputs):
             return -math.inf
-        return worst.judged_sqnr_db if (worst := self.worst) else None
+        return min((each.judged_sqnr_db for each in self.deciding if each.judged_sqnr_db is not None), default=None)
 
     @property
     def loss_db(self) -> float:

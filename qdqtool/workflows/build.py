@@ -28,16 +28,13 @@ from qdqtool.measuring.engine.profile import (
     shapes_at_opt_and_max,
     shapes_in,
 )
-from qdqtool.measuring.engine.refusals import (
-    Refusal,
-    warn_of_unsigned_types,
-)
+from qdqtool.measuring.engine.refusals import Refusal, warn_of_unsigned_types
 from qdqtool.measuring.engine.room import with_room
-from qdqtool.measuring.gates import Gate, Goal, all_passed, at_least, check_speedup, check_thresholds
+from qdqtool.measuring.gates import Gate, Goal, all_passed, at_least, check_percentage, check_speedup
 from qdqtool.measuring.interfaces import check_same_names
 from qdqtool.measuring.judge import check_scoring
 from qdqtool.measuring.scores.score import Score
-from qdqtool.measuring.speed.estimate import Estimate, estimate, speedup_gate, warn_if_no_gain
+from qdqtool.measuring.speed.estimate import Estimate, estimate, warn_if_no_gain
 from qdqtool.measuring.speed.intended import on_device, platform_of, refusals_on
 from qdqtool.notices import quoted, track, warn
 from qdqtool.runtimes.engine import Device, Profile
@@ -73,7 +70,7 @@ class BuildResult:
     gpu: str | None
     profile: dict[str, InputProfile]
     coverage: float | None
-    """The engine's share of multiply-adds in 8 bits, in percent."""
+    """The engine's share of multiply-adds in 8 bits or fewer, in percent."""
     audit: Audit | None
     """None if the engine's layers could not be read."""
     executed: bool
@@ -132,7 +129,7 @@ def build(
     regular TensorRT has, such as an NMS, the rest is audited, and the result has `refusals` and no engine.
     """
     goal, scoring = Goal(min_sqnr, min_score, min_agreement), Scoring.of(metric, score_output)
-    check_thresholds(min_coverage=min_coverage)
+    check_percentage("min-coverage", min_coverage)
     check_speedup("min-estimated-speedup", min_estimated_speedup)
     check_speedup("min-speedup", min_speedup)
     loaded = load_model(model)
@@ -176,7 +173,7 @@ def build(
             *_coverage_gate(audit, min_coverage),
             *_attention_gate(audit, require_fused_attention),
             *_timing_gate(timing, min_speedup, why_not_timed),
-            *speedup_gate(speed, min_estimated_speedup),
+            *_estimate_gate(speed, min_estimated_speedup),
             *goal.gates(verdict, f"the engine was not executed: {why_not}"),
         )
         result = BuildResult(
@@ -262,6 +259,11 @@ def _timing(
 def _timing_gate(timing: Timing | None, threshold: float | None, why_not: str | None) -> tuple[Gate, ...]:
     why = f"the engines were not timed: {why_not}. --min-estimated-speedup needs no GPU" if why_not else None
     return () if threshold is None else (at_least("min-speedup", threshold, timing.speedup if timing else None, why),)
+
+
+def _estimate_gate(found: Estimate | None, threshold: float | None) -> tuple[Gate, ...]:
+    speedup, why = found.speedup if found else None, "no estimate can be made for this model"
+    return () if threshold is None else (at_least("min-estimated-speedup", threshold, speedup, why),)
 
 
 def _attention_gate(audit: Audit | None, is_required: bool) -> tuple[Gate, ...]:

@@ -56,14 +56,13 @@ def calibrate(
 ) -> CalibrateResult:
     """Gather statistics in one pass over `data`, or `merge` those of several shards, and write them to `output`."""
     parts, part = [Path(path) for path in as_tuple(merge)], _parse_shard(shard)
-    if (data is None) == (not parts) or (parts and (part or max_batches)):
-        raise InputError("Pass either data with -d, or statistics to join with --merge (and no --shard).")
+    if (data is not None) == bool(parts):
+        raise InputError("Pass either data with -d, or statistics to join with --merge.")
+    if parts and (part or max_batches):
+        raise InputError("--merge joins whole statistics files. Leave out --shard and --max-batches.")
     source = SourceModel(load_model(model), custom_op_libraries, device)
-    path = (
-        Path(output)
-        if output
-        else source.default_output_path(f"stats.{part[0]}of{part[1]}.npz" if part else "stats.npz")
-    )
+    suffix = f"stats.{part[0]}of{part[1]}.npz" if part else "stats.npz"
+    path = Path(output) if output else source.default_output_path(suffix)
     if data is None:
         check_outputs([path, trt_cache], [*source.original.files, *parts, *source.libraries])
         stats = _merge(source, parts)

@@ -12,6 +12,7 @@ from qdqtool.measuring.engine.reasons import Refused
 from qdqtool.measuring.engine.refusals import Refusal, describe, explain, warn_of_regular_refusals
 from qdqtool.measuring.engine.room import Profiles
 from qdqtool.measuring.engine.tail import builds_in_regular_tensorrt, without_tail
+from qdqtool.measuring.report.wording import covered_bits
 from qdqtool.notices import progress, quoted, warn
 from qdqtool.runtimes.engine import Backend, BuildError, Profile
 from qdqtool.runtimes.nvidia.layer_report import LayerReport
@@ -77,7 +78,8 @@ class Attempts:
         if builds_in_regular_tensorrt(model, refusals):
             return replace(head, tail=(*refusals, *head.tail))
         coverage = head.audit.coverage if head.audit else None
-        found = "" if coverage is None else f" The layers before it build, with {coverage:.1f}% of the work in 8 bits."
+        bits = covered_bits(layer.asked for layer in (head.audit.layers if head.audit else ()))
+        found = "" if coverage is None else f" The layers before it build, with {coverage:.1f}% of the work in {bits}."
         details = {**error.details, "audit": head.audit, "coverage": coverage}
         raise VerificationError(f"{error}\nNo engine was written.{found}", details) from None
 

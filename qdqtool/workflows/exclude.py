@@ -1,7 +1,7 @@
 """`qdqtool exclude`."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from typing_extensions import Unpack
@@ -20,7 +20,7 @@ from qdqtool.graph.selection import NodeIndex, anchored, downstream
 from qdqtool.measuring.gates import Goal
 from qdqtool.measuring.judge import check_scoring
 from qdqtool.notices import quoted, warn
-from qdqtool.settings import ExclusionList
+from qdqtool.settings import ExclusionList, Settings
 from qdqtool.source import SourceModel
 from qdqtool.storage.exclusion_list import list_text
 from qdqtool.tuning.exclusions import AutoExclusion, find_exclusions_for
@@ -50,6 +50,8 @@ class ExcludeResult:
     stripped: Stripped | None
     search: AutoExclusion | None
     passed: bool
+    format: str = field(default=Settings.format, repr=False)
+    """The one that the search quantized to."""
 
 
 @user_errors()
@@ -86,10 +88,8 @@ def exclude(
         raise InputError("Nothing is selected. Give a pattern, --op, --downstream-of, --preset or --auto.")
     selected = {node.name: match.label for match in reversed(matches) for node in match.nodes}
     list_path, model_path = Path(output) if output else None, Path(strip) if strip else None
-    written, read = (
-        [list_path, model_path, model_path and data_path(model_path)],
-        [model, *settings.files, *custom_op_libraries],
-    )
+    written = [list_path, model_path, model_path and data_path(model_path)]
+    read = [model, *settings.files, *custom_op_libraries]
 
     search, original = None, None
     if data is not None and goal:
@@ -117,7 +117,8 @@ def exclude(
             outputs.create(list_path).write(list_text(lines).encode())
         if model_path and original:
             save_model(original, model_path, outputs)
-    return ExcludeResult(lines, nodes, list_path if passed else None, model_path, stripped, search, passed)
+    written_list = list_path if passed else None
+    return ExcludeResult(lines, nodes, written_list, model_path, stripped, search, passed, settings.format)
 
 
 def find_vovnet_nodes_to_exclude(model_path: ModelSource) -> list[str]:

@@ -88,6 +88,15 @@ def test_a_full_stderr_changes_no_status(full, words, status):
     assert launch(*words, stderr=full).returncode == status
 
 
+@pytest.mark.parametrize(("code", "status"), [(errno.EPIPE, 141), (errno.ENOSPC, 2)])
+def test_a_list_that_cannot_be_printed_is_no_bug(cli, files, monkeypatch, code, status):
+    def fail(message):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("click.echo", fail)
+    assert "Traceback" not in cli("exclude", files[0], "--op", "MatMul", expect=status).stderr
+
+
 def test_a_narrow_code_page_gets_escapes():
     done = launch("passes", env=os.environ | {"PYTHONIOENCODING": "cp1252:strict"})
     assert (done.returncode, done.stdout) == (0, "\\u5c64 x\n")

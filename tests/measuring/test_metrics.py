@@ -6,7 +6,8 @@ import pytest
 
 from qdqtool.errors import InputError
 from qdqtool.measuring.gates import Goal, all_passed
-from qdqtool.measuring.metrics import IDENTICAL_DB, Comparison, worst_sqnr
+from qdqtool.measuring.metrics import Comparison, worst_sqnr
+from qdqtool.measuring.outputs.energies import IDENTICAL_DB
 from qdqtool.measuring.top1 import Top1Tally, paired_interval
 from qdqtool.measuring.verdict import Verdict
 

@@ -13,7 +13,7 @@ from qdqtool.numerics.linear import round_to
 from qdqtool.numerics.nvfp4 import round_blocks
 from qdqtool.runtimes.reference import reference_runner
 from tests.support.fitted import uneven
-from tests.support.graphs import Net
+from tests.support.graphs import Net, save
 from tests.support.judging import sqnr
 from tests.support.rtx import build_with_rtx
 
@@ -168,6 +168,16 @@ def test_the_other_commands_know_the_format(tmp_path):
     assert compare(source, output, batch).outputs[0].sqnr_db == pytest.approx(before, abs=0.5)
     exclude(output, exclude=["up", "down"], strip=(stripped := tmp_path / "stripped.onnx"))
     assert not inspect(stripped).quantizers and sqnr(run(model, batch[0]), run(stripped, batch[0])) > before + 1
+
+
+@pytest.mark.parametrize(("format", "bits"), [("nvfp4", "4 or 8 bits"), ("fp8", "8 bits")])
+def test_coverage_is_printed_with_the_width_that_it_counts(cli, tmp_path, format, bits):
+    net, model = mlp()
+    (source, data), output = save(tmp_path, model, draw(net, 2)), tmp_path / "out.onnx"
+    settings = "-d", data, "--format", format, "--effort", "fast"
+    assert f"Multiply-adds in {bits}: 100.0%" in cli("quantize", source, *settings, "-o", output).stdout
+    assert f"Multiply-adds in {bits}: 100.0%" in cli("inspect", output).stdout
+    assert f"multiply-adds in {bits}." in cli("exclude", source, *settings, "--auto", "--min-sqnr", 5).stderr
 
 
 def test_a_partly_quantized_model_is_finished():

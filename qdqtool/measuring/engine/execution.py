@@ -32,10 +32,6 @@ class Execution:
     verdict: Verdict = field(repr=False)
     """On the engine: against the float model, or else against the model."""
 
-    @property
-    def judged(self) -> tuple[OutputMetrics, ...]:
-        return self.verdict.outputs
-
 
 def execute(
     engine: EngineRunner,
@@ -45,7 +41,7 @@ def execute(
     scoring: Scoring,
     custom_op_libraries: Sequence[str | os.PathLike[str]] = (),
 ) -> Execution:
-    judges = engine_vs_model, engine_vs_float, model_vs_float = [Judge(float_model or model, scoring) for _ in range(3)]
+    engine_vs_model, engine_vs_float, model_vs_float = (Judge(float_model or model, scoring) for _ in range(3))
     count, latency = 0, float("nan")
     with ExitStack() as runners:
         quantized = runners.enter_context(reference_runner(model, custom_op_libraries))
@@ -59,5 +55,12 @@ def execute(
                 expected = reference.run(in_types_of(float_model, batch))
                 engine_vs_float.add(batch, expected, from_engine)
                 model_vs_float.add(batch, expected, from_model)
-    first, second, third = (judge.verdict() for judge in judges)
-    return Execution(count, latency, first.outputs, second.outputs, third.outputs, second if float_model else first)
+    vs_model, vs_float = engine_vs_model.verdict(), engine_vs_float.verdict()
+    return Execution(
+        batches=count,
+        latency_ms=latency,
+        engine_vs_model=vs_model.outputs,
+        engine_vs_float=vs_float.outputs,
+        model_vs_float=model_vs_float.verdict().outputs,
+        verdict=vs_float if float_model else vs_model,
+    )

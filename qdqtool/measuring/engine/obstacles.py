@@ -15,17 +15,8 @@ from qdqtool.measuring.engine.reasons import Cause, Limit
 _BROADCASTING_OPS = ("Add", "Sub", "Mul", "Div", "Pow", "Where", "Min", "Max", "Sum", "And", "Or")
 _WINDOW_OPS = ("Conv", "MaxPool", "AveragePool", "LpPool")
 _KEEPS_POSITIONS = (
-    "Add",
-    "Sub",
-    "Mul",
-    "Cast",
-    "Identity",
-    "Reshape",
-    "Squeeze",
-    "Unsqueeze",
-    "Expand",
-    "Tile",
-    "Slice",
+    *("Add", "Sub", "Mul", "Cast", "Identity"),
+    *("Reshape", "Squeeze", "Unsqueeze", "Expand", "Tile", "Slice"),
 )
 _MAX_STEPS = 12
 
@@ -61,10 +52,8 @@ def _fits(node: Node, shapes: Shapes) -> bool:
     if node.is_a("Reshape"):
         return math.prod(inputs[0]) == math.prod(shapes[node.outputs[0].name])
     if node.is_a("MatMul", "Gemm"):
-        left, right = (
-            inputs[0][:: -1 if node.attrs.get("transA") else 1],
-            inputs[1][:: -1 if node.attrs.get("transB") else 1],
-        )
+        left = inputs[0][::-1] if node.attrs.get("transA") else inputs[0]
+        right = inputs[1][::-1] if node.attrs.get("transB") else inputs[1]
         return left[-1:] == right[-2:][:1]
     if node.is_a(*_BROADCASTING_OPS):
         rank = max(map(len, inputs))
@@ -79,12 +68,8 @@ def _fits(node: Node, shapes: Shapes) -> bool:
     if node.is_a("Gather") and (indices := node.constant(1)) is not None and inputs[0]:
         size, values = inputs[0][node.attrs.get("axis", 0)], indices.values
         return bool(np.all((-size <= values) & (values < size)))
-    if (
-        node.is_a("Pad")
-        and node.attrs.get("mode") == "reflect"
-        and not node.input(3)
-        and (pads := node.constant(1)) is not None
-    ):
+    reflects = node.is_a("Pad") and node.attrs.get("mode") == "reflect" and not node.input(3)
+    if reflects and (pads := node.constant(1)) is not None:
         return all(pad < size for pad, size in zip(pads.values, inputs[0] * 2, strict=False) if pad)
     return True
 

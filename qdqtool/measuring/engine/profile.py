@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 
 from calib_formats.checks import fits
 from calib_formats.inputs import Batch, InputSpec, format_shape
@@ -35,9 +36,7 @@ def parse_shapes(texts: str | Iterable[str], inputs: Sequence[InputSpec]) -> dic
     """Read `--shapes`, and check it against the model. One shape stands for all three."""
     specs = {spec.name: spec for spec in inputs}
     ranges: dict[str, ShapeRange] = {}
-    for item in (
-        item for text in ([texts] if isinstance(texts, str) else texts) for item in _BETWEEN_INPUTS.split(text)
-    ):
+    for item in chain.from_iterable(map(_BETWEEN_INPUTS.split, [texts] if isinstance(texts, str) else texts)):
         name, _, value = item.rpartition("=")
         parts = value.strip().lower().split(":")
         if not name or len(parts) not in (1, 3) or not all(map(_SHAPE.fullmatch, parts)):
@@ -93,9 +92,8 @@ def choose_profile(
     axes: dict[object, tuple[tuple[int, int, int], str]] = {}
     for source, ranges in ((GIVEN, given), (CALIBRATED, calibrated), (SEEN, seen), (ASSUMED, assumed)):
         for spec in dynamic:
-            if (shapes := ranges.get(spec.name)) and all(
-                fits(end, spec.shape) for end in (shapes.min, shapes.opt, shapes.max)
-            ):
+            shapes = ranges.get(spec.name)
+            if shapes and all(fits(end, spec.shape) for end in (shapes.min, shapes.opt, shapes.max)):
                 for axis, key in enumerate(axes_of(spec)):
                     lowest = min(1, shapes.min[0]) if axis == 0 and source != GIVEN else shapes.min[axis]  # any batch
                     axes.setdefault(key, ((lowest, shapes.opt[axis], shapes.max[axis]), source))

@@ -45,9 +45,8 @@ class _Widening:
         self.fixed = {axis for name in given for axis in self.axes.get(name, ())}
         self.tokens = new_token_axes(model, self.roles)
         self.pasts, self.totals = self._with(Role.PAST), self._with(Role.TOTAL)
-        self.step = next(
-            (s.shape[1] for s in model.inputs if s.shape and len(s.shape) == 2 and isinstance(s.shape[1], int)), 1
-        )
+        lengths = (spec.shape[1] for spec in model.inputs if spec.shape and len(spec.shape) == 2)
+        self.step = next((length for length in lengths if isinstance(length, int)), 1)
         """The number of new tokens, where the model fixes it."""
         self.obstacles = Obstacles(model)
         self.known: dict[frozenset[tuple[Axis, int]], dict[str, Limit]] = {}
@@ -66,9 +65,8 @@ class _Widening:
         least = self._reach(low | batches, floors, usual)
         rooms = {axis: max(_ROOM[role], 2 * high[axis]) for role in _ROOM for axis in self._with(role) if axis in free}
         most = self._reach(high, rooms, high)
-        decoding = (
-            self._decoding(least, usual, most, high, rooms) if self.tokens and least[self.tokens[0]] <= 1 else None
-        )
+        takes_one_token = self.tokens and least[self.tokens[0]] <= 1
+        decoding = self._decoding(least, usual, most, high, rooms) if takes_one_token else None
         return Profiles(self._profile(least, usual, most, self.given), decoding, tuple(self.limits.values()))
 
     def _decoding(self, least: _Sizes, usual: _Sizes, most: _Sizes, seen: _Sizes, rooms: _Sizes) -> Profile | None:
@@ -97,6 +95,8 @@ class _Widening:
         return start
 
     def _furthest(self, start: _Sizes, group: Sequence[Axis], goal: int, proven: _Sizes) -> int:
+        """The size nearest the `goal` that bisection finds free of obstacles. Not all before it need be."""
+
         def obstacles(size: int) -> dict[str, Limit]:
             return self._new_obstacles(start | dict.fromkeys(group, size), proven)
 

@@ -12,7 +12,7 @@ from qdqtool.errors import VerificationError
 from qdqtool.graph.files.load import load_model
 from qdqtool.graph.model import Model
 from qdqtool.measuring.engine.trial_models import PATTERNS, Pattern
-from qdqtool.measuring.metrics import decibels
+from qdqtool.measuring.outputs.energies import decibels
 from qdqtool.notices import track
 from qdqtool.numerics.formats import FORMATS
 from qdqtool.runtimes.engine import Backend

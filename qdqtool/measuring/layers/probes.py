@@ -95,11 +95,9 @@ class ProbedModel:
             self._probed.add(node)
             source, earlier = self._requantized(pair.quantize.inputs[0], near)
             codes = self._clone(pair.quantize, [source, *pair.quantize.inputs[1:]], near)
-            scale = (
-                self._block_scales(node.inputs[1], codes, near)
-                if pair.quantize.op == BLOCK_QUANTIZE
-                else node.inputs[1]
-            )
+            scale = node.inputs[1]
+            if pair.quantize.op == BLOCK_QUANTIZE:
+                scale = self._block_scales(scale, codes, near)
             return self._clone(node, [codes, scale, *node.inputs[2:]], near), earlier or pair
         if node is not None and node.is_a(*COMMUTES_WITH_Q) and tensor is node.outputs[0]:
             source, earlier = self._requantized(node.inputs[0], near)

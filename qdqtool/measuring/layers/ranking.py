@@ -22,7 +22,8 @@ from qdqtool.measuring.layers.matching import NodeMatcher
 from qdqtool.measuring.layers.probes import Probe, ProbedModel
 from qdqtool.measuring.layers.unrecorded import estimate_factors
 from qdqtool.measuring.layers.weight_alignment import AlignedWeight, align_weights
-from qdqtool.measuring.metrics import Comparison, decibels, worst_sqnr
+from qdqtool.measuring.metrics import Comparison, worst_sqnr
+from qdqtool.measuring.outputs.energies import decibels
 from qdqtool.notices import progress, quoted, track, warn
 from qdqtool.numerics.formats import Array
 from qdqtool.reasons import Reason, ReasonCode

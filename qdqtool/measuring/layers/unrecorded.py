@@ -57,9 +57,8 @@ def _suspects(weights: Sequence[AlignedWeight], matcher: NodeMatcher) -> Iterato
         chain = [first]
         while (reader := readers[chain[-1]]) is not None:
             chain.append(reader)
-        excess = (
-            _input_gain(first.layer.data, matcher) + _logs(first.columns).mean() + sum(map(gains.__getitem__, chain))
-        )
+        incoming = _input_gain(first.layer.data, matcher) + _logs(first.columns).mean()
+        excess = incoming + sum(gains[weight] for weight in chain)
         mended = (replace(weight, rows=np.exp(undone[weight] + gains[weight] - excess)) for weight in chain)
         yield [weight for weight in mended if weight.is_damaged]
 

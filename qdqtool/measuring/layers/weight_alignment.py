@@ -1,7 +1,7 @@
 """Finds what each stored weight was before it was rounded: the float weight, equalized and rotated."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -64,10 +64,11 @@ def align_weights(model: Model, matcher: NodeMatcher, provenance: Provenance) ->
             continue
         entry, source = provenance.get(node) or Entry(node.name, Role.QUANTIZED), matcher.float_layer(node)
         if source is not None and _float_weight(layer, source, entry.part) is not None:
-            factors = (
-                (entry.output_factors, entry.equalization, True, entry.rotation) if _holds(entry, layer, source) else ()
-            )
-            found[node.name] = AlignedWeight(layer, source, entry.part, *factors)
+            weight = AlignedWeight(layer, source, entry.part)
+            if _holds(entry, layer, source):
+                rows, columns = entry.output_factors, entry.equalization
+                weight = replace(weight, rows=rows, columns=columns, rotation=entry.rotation, is_recorded=True)
+            found[node.name] = weight
     return found
 
 

@@ -6,7 +6,7 @@ from string import Template
 
 from qdqtool.measuring.layers.distribution import Distribution
 from qdqtool.measuring.layers.ranking import LayerMetrics
-from qdqtool.measuring.metrics import decibels
+from qdqtool.measuring.outputs.energies import decibels
 from qdqtool.measuring.report import wording
 from qdqtool.measuring.report.charts import histogram_chart, layer_chart
 from qdqtool.measuring.report.markup import Markup, joined, tag
@@ -93,12 +93,12 @@ def _samples(samples: Sequence[Sample]) -> list[Markup]:
 
     if not samples:
         return []
-    has_texts = any(any(texts(sample)) for sample in samples)
-    rows = [
-        (each.name, wording.figure(each.score), wording.figure(decibels(1, each.loss)), *(texts(each) * has_texts))
-        for each in samples
-    ]
-    parts = [_table(("sample", ">score", ">signal to error, dB", *(("float", "quantized") * has_texts)), rows)]
+    headers = ["sample", ">score", ">signal to error, dB"]
+    rows = [[each.name, wording.figure(each.score), wording.figure(decibels(1, each.loss))] for each in samples]
+    if any(any(texts(sample)) for sample in samples):
+        headers += ["float", "quantized"]
+        rows = [row + texts(sample) for row, sample in zip(rows, samples, strict=True)]
+    parts = [_table(headers, rows)]
     if figures := [figure(sample, sample.image) for sample in samples if sample.image is not None]:
         if isinstance(samples[0].expected, Detections):
             parts.append(

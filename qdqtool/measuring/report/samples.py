@@ -46,8 +46,9 @@ class WorstSamples:
         losses = np.nan_to_num(noise / np.where(scale > 0, scale, 1), nan=np.inf).sum(axis=0)
         is_apart = len(losses) == results.samples or (counts is not None and len(counts) == results.samples)
         images = images_in(results.inputs) if is_apart else None
-        for index in range(results.samples if is_apart else 1):
-            counted = metric if counts is not None and len(counts) == (results.samples if is_apart else 1) else None
+        entries = results.samples if is_apart else 1
+        counted = metric if counts is not None and len(counts) == entries else None
+        for index in range(entries):
             score = counted.value(counts[index]) if counted and counts is not None else math.nan
             name = self._name(index) if is_apart else f"samples {self._seen} to {self._seen + results.samples - 1}"
             loss = float(losses[index % len(losses)])

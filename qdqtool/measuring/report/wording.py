@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 # A header that starts with ">" is aligned to the right.
 OUTPUT_HEADERS = ("output", ">SQNR dB", ">cosine", ">max error", ">worst channel dB", ">agreement")
 _FROM_NUMBER = re.compile(r"(?<=[^\d])\d.*")
+_FOUR_BIT_TYPE = re.compile(r"(fp|int)4\b")
 _SMALLEST_FAMILY, _MOST_TROUBLES = 4, 6
 
 
@@ -23,6 +24,11 @@ def figure(value: float | None, places: int = 1) -> str:
     if value is None or not math.isfinite(value):
         return "-" if value is None or math.isnan(value) else str(value)
     return f"{math.floor(value * 10**places + 1e-9) / 10**places:.{places}f}"
+
+
+def covered_bits(types: Iterable[str]) -> str:
+    """What coverage counts in a model with these formats or operand types: "8 bits", or "4 or 8 bits"."""
+    return "4 or 8 bits" if any(map(_FOUR_BIT_TYPE.search, types)) else "8 bits"
 
 
 def score_lines(score: "Score | None", reason: str | None) -> list[str]:
@@ -51,7 +57,8 @@ def output_rows(outputs: "Sequence[OutputMetrics]") -> list[tuple[str, ...]]:
 def output_troubles(outputs: "Sequence[OutputMetrics]") -> list[str]:
     faults = [(each.name, each.problem) for each in outputs]
     for each in (each for each in outputs if each.decides):
-        faults += [(each.name, each.dead_part or each.lost_class or "was empty in every batch" * each.empty)]
+        emptiness = "was empty in every batch" if each.empty else None
+        faults.append((each.name, each.dead_part or each.lost_class or emptiness))
     lines = [f'Output "{name}" {fault}.' for name, fault in faults if fault]
     return lines if len(lines) <= _MOST_TROUBLES else [*lines[:_MOST_TROUBLES], "--json lists the rest."]
 

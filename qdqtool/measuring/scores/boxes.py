@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from typing_extensions import Self
 
-from qdqtool.measuring.metrics import OutputMetrics, decibels
+from qdqtool.measuring.metrics import OutputMetrics
+from qdqtool.measuring.outputs.energies import decibels
 from qdqtool.measuring.outputs.tracing import follows_selection
 from qdqtool.measuring.scores.clues import Clues
 from qdqtool.measuring.scores.detections import Detections

@@ -24,9 +24,8 @@ class Cosine(Metric):
 
     @classmethod
     def recognize(cls, clues: Clues) -> tuple[Self, str] | None:
-        if not (
-            roles := tuple(role for role, value in clues.floats(2, 3) if role.is_embedding and value.shape[-1] > 1)
-        ):
+        roles = tuple(role for role, value in clues.floats(2, 3) if role.is_embedding and value.shape[-1] > 1)
+        if not roles:
             return None
         why = f'"{roles[0].label}" is named or normalized as embeddings are'
         return cls(roles, token_input(clues.inputs) is not None), why

@@ -67,9 +67,11 @@ class Table(Head):
 
     def candidates(self, outputs: Mapping[str, Any], samples: int) -> list[Detections]:
         table, at = _wide(outputs[self.roles[0].label]), self.columns
-        images = list(table) if table.ndim == 3 else [rows := table.reshape(-1, table.shape[-1])]
-        if "image" in at and table.ndim != 3:
-            images = [rows[rows[:, at["image"]] == image] for image in range(samples)]
+        if table.ndim == 3:
+            images = list(table)
+        else:
+            rows = table.reshape(-1, table.shape[-1])
+            images = [rows[rows[:, at["image"]] == image] for image in range(samples)] if "image" in at else [rows]
         return [Detections(t[:, at["box"] : at["box"] + 4], t[:, at["score"]], t[:, at["label"]]) for t in images]
 
 
@@ -130,9 +132,8 @@ def _separate_outputs(clues: Clues, is_asked: bool) -> Iterator[Head]:
         columns = [(r, v) for r, v in others if r is not role and v.shape in (rows, (*rows, 1)) and value.ndim < 4]
         label = next((r for r, v in columns if r.is_discrete or _holds_labels(r, v)), None)
         score = next((r for r, v in columns if r is not label and not r.is_discrete and are_probabilities(v)), None)
-        if is_plain and (
-            score or (value.shape[-1] == 5 and are_probabilities(value[..., 4]) and (label or role.is_list))
-        ):
+        has_own_scores = value.shape[-1] == 5 and are_probabilities(value[..., 4]) and (label or role.is_list)
+        if is_plain and (score or has_own_scores):
             roles = tuple(filter(None, (role, score, label)))
             needs_nms = not (role.is_list or label)
             names = score.label if score else None, label.label if label else None

@@ -52,7 +52,8 @@ def choose_metric(scoring: Scoring, clues: Clues) -> Choice:
     if asked == SQNR:
         return Choice(SQNR, None, "The outputs are judged by their SQNR, as --metric asks.")
     kind = METRICS[str(asked)]
-    if (metric := found[0] if (found := kind.recognize(clues)) else kind.fit(clues)) is None:
+    recognized = kind.recognize(clues)
+    if (metric := recognized[0] if recognized else kind.fit(clues)) is None:
         shapes = ", ".join(f'"{role.label}" {value.shape}' for role, value in list(clues.arrays())[:8])
         raise InputError(
             f"--metric {asked} needs {kind.needs}, but the model gives {shapes or 'no tensor'}. "

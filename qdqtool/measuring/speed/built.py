@@ -32,18 +32,18 @@ def built_kernels(
         weights = [read for node in own for read in flow.steps[node].reads if read.is_constant]
         sizes = [math.prod(_static(shape, known)) for shape in layer.shapes]
         tensors = list(zip(sizes, (*layer.inputs, *layer.outputs), strict=True))
-        bytes = sum(size * _BYTES.get(type, _HALF_BYTES) for size, type in tensors)
+        traffic = sum(size * _BYTES.get(precision, _HALF_BYTES) for size, precision in tensors)
         listed = sizes[1 : len(layer.inputs)]  # some versions list the weight as an input
-        bytes += sum(read.elements * read.form.bits / 8 for read in weights if read.elements not in listed)
+        traffic += sum(read.elements * read.form.bits / 8 for read in weights if read.elements not in listed)
         names = tuple(node.name for node in (*own, *nodes)) or (layer.name,)
         if own:
             format = layer.precision if layer.precision in QUANTIZED else None
             writes_narrow = layer.outputs[0] in QUANTIZED
             works = [work_of(flow.steps[n], replace(p, format=format), flow, writes_narrow) for n, p in own.items()]
             job = Job.QUANTIZED_PRODUCT if format or any(w.form.is_quantized for w in weights) else Job.FLOAT_PRODUCT
-            kernels.append(Kernel(job, names, bytes, sum(work for work, _ in works), works[0][1]))
+            kernels.append(Kernel(job, names, traffic, sum(work for work, _ in works), works[0][1]))
         else:
-            kernels.append(Kernel(_job(layer, nodes), names, bytes))
+            kernels.append(Kernel(_job(layer, nodes), names, traffic))
     return None if waiting else kernels
 
 

@@ -9,7 +9,6 @@ from qdqtool.graph.quantized.qdq import is_dequantize, is_quantize
 from qdqtool.graph.shapes import Shapes
 from qdqtool.measuring.coverage import QuantizedOp, find_quantized_ops, type_name
 from qdqtool.measuring.engine.causes import Causes
-from qdqtool.measuring.gates import Gate, at_least
 from qdqtool.measuring.speed.brakes import Brake, find_brakes
 from qdqtool.measuring.speed.built import built_kernels
 from qdqtool.notices import warn
@@ -95,15 +94,6 @@ def warn_if_no_gain(model: Model, found: Estimate | None) -> None:
             f"Quantizing may not pay: on the {found.gpu}, at these input shapes, the model is estimated to run "
             f"{found.speedup:.2f} times as fast as in FP16.{cause}"
         )
-
-
-def speedup_gate(found: Estimate | None, threshold: float | None) -> tuple[Gate, ...]:
-    why = "no estimate can be made for this model"
-    return (
-        ()
-        if threshold is None
-        else (at_least("min-estimated-speedup", threshold, found.speedup if found else None, why),)
-    )
 
 
 def _format_of(op: QuantizedOp, causes: Causes, platform: Platform) -> str | None:
