@@ -101,11 +101,8 @@ class ActivationWriter:
         if transform.shift is None:
             return
         branch = node.inputs[1 - slot] if node.is_a("Add") else None
-        layer = (
-            as_weighted_op(branch.producer) if branch is not None and branch.only_consumer and branch.producer else None
-        )
-        shape = (transform.shift.size, -transform.shift.ndim)
-        if layer is not None and (layer.out_channels, layer.output_channel_axis) == shape:
+        layer = as_weighted_op(branch.producer) if branch is not None and branch.only_consumer else None
+        if layer is not None and layer.writes_channels(transform.shift.size, -transform.shift.ndim):
             add_to_bias(self.model, layer, transform.shift.reshape(-1))
         else:
             node.inputs[slot] = self._apply("Add", node.inputs[slot], transform.shift, f"{name}_unshifted", node)

@@ -31,7 +31,8 @@ def set_io_types(model: Model, types: Mapping[str, str]) -> None:
         raise InputError(f'The plan gives a type to "{unknown}", which is no float input or output of the model.')
     for name, precision in types.items():
         if (tensor := floats[name]).dtype != (dtype := PRECISIONS[precision]):
-            (_retype_input if tensor in model.graph.inputs else _retype_output)(model, tensor, dtype)
+            retype = _retype_input if tensor.producer is None else _retype_output
+            retype(model, tensor, dtype)
     if types:
         model.cleanup()
         remove_no_ops(model)

@@ -8,12 +8,12 @@ from functools import partial
 
 import numpy as np
 
-from qdqtool.graph.edits import add_to_bias, change_constant, scale_outputs
+from qdqtool.graph.edits import add_offset, add_to_bias, change_constant, scale_outputs
 from qdqtool.graph.model import Model, Node, Tensor, disconnect, replace_uses
 from qdqtool.graph.operators.specs import as_weighted_op, bias_add
 from qdqtool.graph.operators.traits import value_consumers
 from qdqtool.graph.patterns.epilogues import rectifier_of
-from qdqtool.graph.patterns.fold_targets import add_offset, find_fold_targets, find_offset_target
+from qdqtool.graph.patterns.fold_targets import find_fold_targets, find_offset_target
 from qdqtool.numerics.formats import Array
 from qdqtool.plan import OUTPUT, NodePlan, Plan, Quantizer
 from qdqtool.schemes.table import activation_layout, weight_layout
@@ -56,6 +56,7 @@ class Folded:
 
 
 def transformed_slot(node: Node, plan: NodePlan) -> int:
+    """The input that the node's equalization and shift apply to: a layer's data, or else the first with a site."""
     layer = as_weighted_op(node)
     return layer.data_index if layer is not None else max(min(plan.sites, default=0), 0)
 
@@ -63,7 +64,8 @@ def transformed_slot(node: Node, plan: NodePlan) -> int:
 def fold_transforms(model: Model, plan: Plan) -> Folded:
     readers: dict[Tensor, list[Node]] = defaultdict(list)
     for node in model.graph.walk():
-        if (entry := plan.nodes.get(node.name)) is not None and Transform.of(entry).identity != (None, None):
+        entry = plan.nodes.get(node.name)
+        if entry is not None and (entry.equalization is not None or entry.shift is not None):
             readers[node.inputs[transformed_slot(node, entry)]].append(node)
     folded = Folded()
     for tensor, nodes in readers.items():
@@ -101,8 +103,8 @@ def _fold_offset(model: Model, plan: Plan, tensor: Tensor, offset: Array) -> boo
     node = tensor.producer
     if node is None or node.outputs[0] is not tensor or _ends_a_float_layer(node, plan):
         return False
-    if (layer := as_weighted_op(node)) is not None and node.op != "MatMul" and node.input(2) is node.constant(2):
-        if fits := (layer.out_channels, layer.output_channel_axis) == (offset.size, -offset.ndim):
+    if (layer := as_weighted_op(node)) is not None and node.op != "MatMul" and not layer.has_computed_bias:
+        if fits := layer.writes_channels(offset.size, -offset.ndim):
             add_to_bias(model, layer, offset.reshape(-1))
         return fits
     slots = (0, 1) if node.is_a("Add") else (2,) if node.is_a("LayerNormalization") else ()
@@ -129,7 +131,7 @@ def _replace_rectifier(
 ) -> None:
     """Take the shift off the bias before a Relu or a Clip, if it brings their bounds to the ends of each Q's range."""
     found = rectifier_of(tensor, partial(_is_bias_free, plan))
-    if found is None or (found.layer.out_channels, found.layer.output_channel_axis) != (offset.size, -offset.ndim):
+    if found is None or not found.layer.writes_channels(offset.size, -offset.ndim):
         return
     source, low = found.node.inputs[0], float(offset.max())
     if _sites_of(found.node, plan) or OUTPUT in _sites_of(source.producer, plan):

@@ -14,8 +14,9 @@ from qdqtool.targets.table import TARGETS
 
 def check_plan(model: Model, plan: Plan) -> None:
     nodes = model.by_name()
+    known = {*nodes, *(name for node in nodes.values() for name in node.origins)}
     for name in [*plan.nodes, *plan.fp32, *plan.floored]:
-        if name not in nodes and not any(name in node.origins for node in nodes.values()):
+        if name not in known:
             raise InputError(f'The plan names the node "{name}", which the model does not have.')
     for name in plan.tables:
         if name not in nodes or table_of(nodes[name]) is None:

@@ -26,20 +26,17 @@ def take_imported_ranges(plan: Plan, context: FitContext) -> Plan:
         for (node, slot), old in zip(group.sites, olds, strict=True):
             entry, layer = entries[node.name], as_weighted_op(node)
             if old.amax is not None and (site := entry.sites.get(slot)) is not None and not site.per_token:
-                scale = (
-                    float(old.step)
-                    if keeps_grid and old.step is not None
-                    else float(old.amax.max()) / site.element.qmax
-                )
+                step = old.step if keeps_grid else None
+                scale = float(old.amax.max()) / site.element.qmax if step is None else float(step)
                 # FP8 loses nothing to a scale that is too large, while the reciprocal of a tiny one overflows.
                 scale = max(scale, smallest_normal(plan.precision_of(node.origins[0])))
                 entry = entry.with_site(slot, scale=np.array(scale, FLOAT32))
             if keeps_grid and old.centre:
                 shift = along(_shift(group, old), group.layers[0].channel_axis)
                 entry = replace(entry.with_site(slot, Step.SHIFTED()), shift=shift)
-            entries[node.name] = (
-                entry if layer is None else _with_weight(entry, layer, imported[node.name, layer.weight_index])
-            )
+            if layer is not None:
+                entry = _with_weight(entry, layer, imported[node.name, layer.weight_index])
+            entries[node.name] = entry
     return plan.with_nodes(entries)
 
 
@@ -66,9 +63,8 @@ def _shift(group: Group, old: ImportedRange) -> Array:
 
 def _with_weight(entry: NodePlan, layer: WeightedOp, old: ImportedRange) -> NodePlan:
     """Scales that the target cannot use are left to be fitted: in blocks, on another axis, or off INT8's grid."""
-    site, joiner = entry.sites[layer.weight_index], layer.node.outputs[0].only_consumer
+    site = entry.sites[layer.weight_index]
     scale = old.step if site.element.is_integer or old.amax is None else old.amax / np.float32(site.element.qmax)
     if scale is not None and not site.block_size and old.axis in (None, site.axis):
         entry = entry.with_site(layer.weight_index, axis=old.axis, scale=np.asarray(scale))
-    was_split = joiner is not None and joiner.is_a("Concat")
-    return replace(entry, parts=1) if was_split or entry.sites[layer.weight_index].axis is None else entry
+    return replace(entry, parts=1) if entry.sites[layer.weight_index].axis is None else entry

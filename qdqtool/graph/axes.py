@@ -104,10 +104,13 @@ def new_token_axes(model: Model, roles: Mapping[Axis, Role]) -> list[Axis]:
 
 def _cache_axis(tensor: Tensor, rank: int) -> int | None:
     """The axis along which the model appends to this input, and returns the result."""
-    for node in result_past(tensor, ("Cast", "Identity")).consumers:
-        if rank > 2 and node.is_a("Attention") and result_past(tensor, ("Cast", "Identity")) in node.inputs[4:6]:
+    if rank <= 2:
+        return None
+    cache = result_past(tensor, ("Cast", "Identity"))
+    for node in cache.consumers:
+        if node.is_a("Attention") and cache in node.inputs[4:6]:
             return rank - 2
-        if rank > 2 and node.is_a("Concat") and _is_returned(node.outputs[0]):
+        if node.is_a("Concat") and _is_returned(node.outputs[0]):
             return int(node.attrs["axis"]) % rank
     return None
 

@@ -29,6 +29,14 @@ def add_to_bias(model: Model, layer: WeightedOp, offsets: Array) -> None:
         append(model, node, "Add", model.constant(f"{node.name}_bias", along(shaped, layer.output_channel_axis)))
 
 
+def add_offset(model: Model, target: WeightedOp | tuple[Node, int], offset: Array) -> None:
+    """Add `offset`, which is shaped to broadcast along the channels, to a layer's bias or to a node's constant."""
+    if isinstance(target, WeightedOp):
+        add_to_bias(model, target, offset.reshape(-1))
+    else:
+        change_constant(model, *target, offset=offset)
+
+
 def scale_outputs(model: Model, layer: WeightedOp, factors: Array) -> None:
     """Multiply each output channel of the weight, and of a bias that the node itself takes."""
     node, weight = layer.node, layer.weight

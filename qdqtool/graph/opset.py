@@ -10,6 +10,7 @@ from qdqtool.graph.files.from_onnx import Reader, from_onnx
 from qdqtool.graph.files.supported import fault_of
 from qdqtool.graph.files.to_onnx import skeleton
 from qdqtool.graph.model import Model, Node
+from qdqtool.graph.operators.traits import is_nearest_resize
 from qdqtool.graph.shapes import Shapes, infer_shapes
 from qdqtool.graph.types import infer_types, is_custom, schema_of
 
@@ -108,15 +109,13 @@ def respell(model: Model) -> None:
     """Gives old operators an equal form that the converter handles well."""
     shapes = cache(lambda: infer_shapes(model))
     for node in model.graph.walk():
-        attrs = node.attrs
+        attrs, is_softmax = node.attrs, node.is_a("Softmax", "LogSoftmax")
         # Where it cannot infer the rank, it wraps a Softmax in reshapes, and attention no longer fuses.
-        if node.is_a("Softmax", "LogSoftmax") and attrs.get("axis", 1) + 1 == len(
-            shapes().get(node.inputs[0].name, ())
-        ):
+        if is_softmax and attrs.get("axis", 1) == len(shapes().get(node.inputs[0].name, ())) - 1:
             attrs["axis"] = -1
         if node.is_a("PRelu") and model.opset < OLDEST_RUNNABLE_OPSET:
             _align_slope(model, node, shapes())
-        if node.is_a("Resize") and attrs.get("mode", "nearest") == "nearest" and attrs.items() >= _TF_NEAREST.items():
+        if is_nearest_resize(node) and attrs.items() >= _TF_NEAREST.items():
             attrs.update(coordinate_transformation_mode="half_pixel", nearest_mode="round_prefer_ceil")
 
 

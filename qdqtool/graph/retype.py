@@ -36,9 +36,8 @@ def can_retype(node: Node, dtype: DType, opset: int) -> bool:
     tensors = [tensor for tensor in (*node.inputs, *node.outputs) if tensor.name]
     if is_custom(node, opset) or node.bodies or any(tensor.dtype is None for tensor in tensors):
         return False
-    if node.is_a("BitCast", "MeanVarianceNormalization") or (
-        node.is_a("ConstantOfShape") and "value" not in node.attrs
-    ):
+    fills_with_fp32 = node.is_a("ConstantOfShape") and "value" not in node.attrs
+    if fills_with_fp32 or node.is_a("BitCast", "MeanVarianceNormalization"):
         return False
     inputs, outputs = parameters(node, opset)
     floats = [
@@ -51,9 +50,8 @@ def can_retype(node: Node, dtype: DType, opset: int) -> bool:
 
 def _takes(node: Node, formal: defs.OpSchema.FormalParameter, dtype: DType) -> bool:
     name = TensorProto.DataType.Name(type_number(dtype)).lower()
-    return f"tensor({name})" in formal.types and (
-        dtype == FLOAT32 or (node.op, formal.type_str) not in _FIXED_PARAMETERS
-    )
+    is_fixed = (node.op, formal.type_str) in _FIXED_PARAMETERS
+    return f"tensor({name})" in formal.types and (dtype == FLOAT32 or not is_fixed)
 
 
 def _rounded(values: Array, dtype: DType) -> Array:
@@ -75,7 +73,7 @@ class _Retyper:
         for node in self.model.nodes():
             dtype = precision_of(node)
             if dtype not in self.sources and can_retype(node, dtype, opset):
-                self._convert(node, dtype, *parameters(node, opset))
+                self._convert(node, dtype, opset)
             elif dtype not in self.sources and node.op == BLOCK_QUANTIZE:  # its global scale is always FP32
                 self._cast_inputs(node, [dtype, None])
             else:
@@ -83,9 +81,10 @@ class _Retyper:
         for weight in weights:
             self._hand_over_name(weight)
 
-    def _convert(self, node: Node, dtype: DType, *formals: list[defs.OpSchema.FormalParameter]) -> None:
-        self._cast_inputs(node, [dtype if _takes(node, formal, dtype) else None for formal in formals[0]])
-        for index, formal in enumerate(formals[1]):
+    def _convert(self, node: Node, dtype: DType, opset: int) -> None:
+        inputs, outputs = parameters(node, opset)
+        self._cast_inputs(node, [dtype if _takes(node, formal, dtype) else None for formal in inputs])
+        for index, formal in enumerate(outputs):
             output = node.outputs[index]
             if not self._is_source(output.dtype) or not _takes(node, formal, dtype):
                 continue

@@ -54,6 +54,7 @@ def find_stages(model: Model, layers: Collection[Node]) -> list[Stage]:
     by_depth = defaultdict(list)
     for node, depth in depths.items():
         by_depth[depth].append(node)
+    order = {node: number for number, node in enumerate(reads)}
     stages, live = [], dict[Tensor, None]()
     for depth in reversed(range(max((depths[node] for node in layers), default=0))):
         waiting = [node for node in by_depth[depth + 1] if node in layers]
@@ -63,7 +64,7 @@ def find_stages(model: Model, layers: Collection[Node]) -> list[Stage]:
             if (source := pending.pop().producer) and source not in needed and depths.get(source, depth) == depth:
                 needed.add(source)
                 pending += reads[source]
-        stages.append(stage := Stage([node for node in reads if node in needed], waiting, list(live)))
+        stages.append(stage := Stage(sorted(needed, key=order.__getitem__), waiting, list(live)))
         live = dict.fromkeys([*(tensor for tensor in live if tensor.producer not in needed), *stage.inputs])
     return stages[::-1]
 

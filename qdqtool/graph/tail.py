@@ -34,7 +34,7 @@ def find_tail(model: Model, blocked: Collection[str], others: Iterable[Model], r
 
     None if no layer comes before. The tensors to judge are in the `others` too, which were made from this model.
     """
-    nodes = model.graph.nodes
+    nodes, blocked = model.graph.nodes, set(blocked)
     final = [] if runs_nms else [n for n in nodes if n.is_a("NonMaxSuppression") and not layers_in(after([n]))]
     starts = [node for node in nodes if node.name in blocked or node in final]
     if not starts:
@@ -44,7 +44,8 @@ def find_tail(model: Model, blocked: Collection[str], others: Iterable[Model], r
     for node in nodes:
         if node.is_a(*CHOOSING_OPS, *SELECTING_OPS) and node not in tail:
             reached = after([node])
-            tail |= reached if not tail.isdisjoint(reached) and not layers_in(reached - tail) else set()
+            if not tail.isdisjoint(reached) and not layers_in(reached - tail):
+                tail |= reached
     shared = set(model.tensors()).intersection(*(other.tensors() for other in others))
     while lost := [t.producer for t in _frontier(model, tail) if t.name not in shared and t.producer is not None]:
         tail |= after(lost)
@@ -73,6 +74,7 @@ def cut(model: Model, outputs: Iterable[str]) -> Model:
 
 def without(model: Model, blocked: Collection[str]) -> Model:
     """All that can be computed without the `blocked` nodes; the model itself if that holds no layer."""
+    blocked = set(blocked)
     tail = after(node for node in model.graph.nodes if node.name in blocked)
     if not tail or not layers_in([node for node in model.graph.nodes if node not in tail]):
         return model

@@ -41,7 +41,8 @@ class Ends:
         """
         if not is_four_bit(self.format) or self.scheme.tables is None:
             return {}
-        nodes = [layer.node for table in self.tables.values() if (layer := tied_layer(self.model, table))]
+        tied = (tied_layer(self.model, table) for table in dict.fromkeys(self.tables.values()))
+        nodes = [layer.node for layer in tied if layer is not None]
         nodes += self._small_head() if self.scheme.activations is None else []
         return {node.origins[0]: NodeSettings(self.scheme.tables, activations=FLOAT) for node in nodes}
 
@@ -49,12 +50,13 @@ class Ends:
         """The plan with the tables that no node needs in float."""
         choices = {node: assignment.get(node.origins[0]) for node in self.tables}
         held = {node.name: why for node, c in choices.items() if c and c.format == FLOAT and (why := c.reason)}
-        free = [node for node, choice in choices.items() if choice is None or choice.format != FLOAT]
-        names = [
-            node.name
-            for node in free
-            if plan.nodes and all(reader in free or reader.name in plan.nodes for reader in self.tables[node].consumers)
-        ]
+        free = {node for node, choice in choices.items() if choice is None or choice.format != FLOAT}
+        stored = {
+            table
+            for table in set(self.tables.values())
+            if plan.nodes and all(reader in free or reader.name in plan.nodes for reader in table.consumers)
+        }
+        names = (node.name for node, table in self.tables.items() if node in free and table in stored)
         return replace(plan.with_skipped(held), tables=tuple(names))
 
     def _small_head(self) -> list[Node]:

@@ -47,22 +47,29 @@ class Exactness:
         return decision.kind is not Kind.CHOICE or not is_smooth
 
     def _required_by(self, decision: Decision) -> Collection[Node]:
+        if decision.kind is Kind.CHOICE:
+            return self._required_by_choice(decision)
         feeders = decision.feeders()
-        share = sum(self._shares.get(node, 0) for node in feeders)
+        share = self._share_of(feeders)
         # A model that merely ends in a decision, or crops what it has detected, is what the user came to quantize.
         serves_the_rest = not self._shares.keys() <= feeders and self._chosen.isdisjoint(decision.inputs)
-        if decision.kind is not Kind.CHOICE:
-            is_side_branch = share <= SIDE_SHARE and self._serves_nothing_else(decision)
-            is_whole = share < MINOR_SHARE or (serves_the_rest and (decision.kind is Kind.SIZE or is_side_branch))
-            return feeders if is_whole else decision.feeders(self._is_activation)
-        if share < MINOR_SHARE and not any(map(self._is_passed_on, decision.inputs)):
+        is_side_branch = share <= SIDE_SHARE and self._serve_nothing_else(feeders, decision)
+        is_whole = share < MINOR_SHARE or (serves_the_rest and (decision.kind is Kind.SIZE or is_side_branch))
+        return feeders if is_whole else decision.feeders(self._is_activation)
+
+    def _required_by_choice(self, decision: Decision) -> Collection[Node]:
+        # A spelt-out activation can follow every layer, so it must not cost a walk back to the model's inputs.
+        is_activation = any(map(self._is_passed_on, decision.inputs))
+        if not is_activation and self._share_of(feeders := decision.feeders()) < MINOR_SHARE:
             return feeders
         given = tuple(tensor for tensor in decision.inputs if tensor not in self._learned)
         # A constant threshold on a layer's result is no closer a call in FP16; a time or a position may well be.
         return Decision(decision.node, given, decision.kind).feeders() if given else ()
 
-    def _serves_nothing_else(self, decision: Decision) -> bool:
-        feeders = decision.feeders()
+    def _share_of(self, nodes: set[Node]) -> float:
+        return sum(self._shares.get(node, 0) for node in nodes)
+
+    def _serve_nothing_else(self, feeders: set[Node], decision: Decision) -> bool:
         results = [t for node in feeders - {decision.node} for t in node.outputs if t in self._learned]
         return all(not tensor.is_output and feeders.issuperset(value_consumers(tensor)) for tensor in results)
 

@@ -5,19 +5,20 @@ from qdqtool.graph.patterns.attention import Attention, find_attention
 from qdqtool.graph.shapes import Shapes
 from qdqtool.numerics.formats import FLOAT32
 from qdqtool.plan import Plan
-from qdqtool.reasons import Why
+from qdqtool.reasons import Reason, Why
 from qdqtool.targets.tensorrt.limits import MAX_HEAD_SIZE
 
 _STAYS_FUSED = {why.code for why in Why if why.name.startswith("ATTENTION_")}
 
 
 def with_unfused_attention(model: Model, plan: Plan, shapes: Shapes) -> Plan:
+    reasons: dict[str, Reason] = {}
     for block in find_attention(model):
         names = [node.name for node in (block.scores, block.context) if node.name in plan.skipped]
         claimed = [name for name in names if plan.skipped[name].code in _STAYS_FUSED]
         if claimed and (cause := _obstacle(block, plan, shapes)):
-            plan = plan.with_skipped(dict.fromkeys(claimed, Why.ATTENTION_UNFUSED(cause=cause)))
-    return plan
+            reasons |= dict.fromkeys(claimed, Why.ATTENTION_UNFUSED(cause=cause))
+    return plan.with_skipped(reasons) if reasons else plan
 
 
 def _obstacle(block: Attention, plan: Plan, shapes: Shapes) -> str | None:

@@ -27,8 +27,10 @@ def needs_import(source: SourceModel, settings: Settings, saved: Plan | None, ha
     scheme = SCHEMES[settings.format]
     if not is_int8_model(source.original):
         return False
-    if scheme.rewrites_int8 or saved is not None:
-        return scheme.rewrites_int8 or (saved is not None and saved.source == "int8")
+    if scheme.rewrites_int8:
+        return True
+    if saved is not None:
+        return saved.source == "int8"
     if has_ranges or scheme.activations is None or TARGETS[settings.target].has_integer_kernels:
         return False
     model = source.prepared

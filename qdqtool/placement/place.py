@@ -29,9 +29,8 @@ def place(context: Context, empty: Plan) -> Plan:
                 skipped[node.name] = decision
             elif decision is not None:
                 layer, block = as_weighted_op(node), choice.rotation
-                context.placed[node.name] = (
-                    replace(decision, rotation=block) if layer and block and layer.can_rotate(block) else decision
-                )
+                rotates = layer and block and layer.can_rotate(block)
+                context.placed[node.name] = replace(decision, rotation=block) if rotates else decision
     placed = {node.name: context.placed[node.name] for node in nodes if node.name in context.placed}
     reasons = {node.name: skipped[node.name] for node in nodes if node.name in skipped}
     return constrain(context.model, replace(empty, nodes=placed, skipped=reasons))
@@ -42,7 +41,7 @@ def constrain(model: Model, plan: Plan) -> Plan:
     nodes, target, entries = model.by_name(), TARGETS[plan.target], {}
     for name, entry in plan.nodes.items():
         layer = as_weighted_op(nodes[name])
-        slots = set(entry.sites) if layer is None else set(entry.sites) - {layer.weight_index} | {layer.data_index}
+        slots = set(entry.sites) if layer is None else {*entry.sites, layer.data_index} - {layer.weight_index}
         constraints = {slot: target.constrain(nodes[name], slot, plan) for slot in sorted(slots)}
         entries[name] = replace(entry, constraints=constraints)
     return plan.with_nodes(entries)

@@ -74,13 +74,13 @@ def _nodes_with_fp32_scales(model: Model, dtype: DType) -> dict[Node, Reason]:
 def _out_of_range(sizes: Mapping[Tensor, float], dtype: DType) -> dict[Tensor, Reason]:
     reasons, limit = {}, float(ml_dtypes.finfo(dtype).max) / 2  # room for data that calibration did not see
     for tensor, size in sizes.items():
-        if not size <= limit:
+        is_constant = isinstance(tensor, Weight)
+        if not size <= limit:  # or NaN
             reasons[tensor] = Why.TOO_LARGE()
-        elif dtype == FLOAT16 and 0 < size < (
-            VANISHING_CONSTANT if isinstance(tensor, Weight) else VANISHING_ACTIVATION
-        ):
-            is_scale = any(reader.op.endswith("uantizeLinear") for reader in tensor.outputs)
-            reasons |= {} if is_scale and isinstance(tensor, Weight) else {tensor: Why.TOO_SMALL()}
+        elif dtype == FLOAT16 and 0 < size < (VANISHING_CONSTANT if is_constant else VANISHING_ACTIVATION):
+            is_scale = is_constant and any(reader.op.endswith("uantizeLinear") for reader in tensor.outputs)
+            if not is_scale:
+                reasons[tensor] = Why.TOO_SMALL()
     return reasons
 
 

@@ -12,13 +12,13 @@ from qdqtool.graph.operators.specs import WeightedOp, as_weighted_op
 from qdqtool.graph.operators.work import count_macs
 from qdqtool.graph.patterns.attention import Attention, find_attention, projections_of
 from qdqtool.graph.patterns.indices import index_tensors
+from qdqtool.graph.quantized.provenance import Role, read_provenance
 from qdqtool.graph.shapes import Shapes, infer_shapes
 from qdqtool.plan import NodePlan, Quantizer
 from qdqtool.reasons import Reason
 from qdqtool.schemes.table import SCHEMES, weight_layout
 from qdqtool.settings import FLOAT, Assignment, NodeSettings, Settings
 from qdqtool.stats import Stats
-from qdqtool.targets.tensorrt.cost import CostModel
 from qdqtool.targets.tensorrt.platform import Platform, choose_platform
 
 Pair = Callable[[Tensor, Quantizer, Node], Tensor]
@@ -45,6 +45,8 @@ class Context:
     """At the largest inputs that calibration saw."""
     placed: dict[str, NodePlan] = field(default_factory=dict)
     """The decisions of the rules that came before."""
+    gains_from: dict[str, bool] = field(default_factory=dict)
+    """Whether the model as a whole gains from a format, for those that a rule has asked about."""
 
     def settings_of(self, node: Node) -> NodeSettings:
         """The node's settings. It stands for all that were folded into it, and stays float if any of them must."""
@@ -78,10 +80,6 @@ class Context:
         return choose_platform(self.settings.gpu, self.settings.tensorrt, self.settings.formats)
 
     @cached_property
-    def costs(self) -> CostModel:
-        return CostModel(self.platform.gpu)
-
-    @cached_property
     def attention(self) -> dict[Node, Attention]:
         """By each of its two MatMuls."""
         return {node: block for block in find_attention(self.model) for node in (block.scores, block.context)}
@@ -92,8 +90,14 @@ class Context:
         counts: Counter[Node] = Counter()
         whole = [tuple(node.inputs[:3]) for node in self.model.graph.walk() if node.is_a("Attention")]
         for operands in (*whole, *(block.operands for block in dict.fromkeys(self.attention.values()))):
-            counts |= Counter(layer for operand in operands for layer in projections_of(operand))
+            for layer, count in Counter(layer for operand in operands for layer in projections_of(operand)).items():
+                counts[layer] = max(counts[layer], count)
         return counts
+
+    @cached_property
+    def parts(self) -> set[Node]:
+        """The layers into which an earlier run split a projection."""
+        return {node for node, entry in read_provenance(self.model, Role.QUANTIZED).items() if entry.part is not None}
 
     @cached_property
     def layers(self) -> dict[WeightedOp, int]:
@@ -109,14 +113,16 @@ class Context:
             return [layer for layer in layers if math.prod(shapes.get(layer.data.name, (0,))) == layer.in_channels]
 
         found = with_one_row([layer for layer in self.layers if not layer.is_convolution], self.shapes)
+        if not found:
+            return set()
         grown = {
             spec.name: [
                 size if isinstance(fixed, int) else max(size, 2)
                 for size, fixed in zip_longest(self.shapes[spec.name], spec.shape or ())
             ]
-            for spec in (self.model.inputs if found else ())
+            for spec in self.model.inputs
         }
-        return {layer.node for layer in found and with_one_row(found, infer_shapes(self.model, grown))}
+        return {layer.node for layer in with_one_row(found, infer_shapes(self.model, grown))}
 
     @cached_property
     def indices(self) -> set[Tensor]:

@@ -307,6 +307,23 @@ def test_a_split_projection_is_not_split_again():
     assert ops(once)["MatMul"] == ops(before)["MatMul"] == ops(rewrite(before).proto)["MatMul"] == 6
 
 
+def test_a_split_projection_without_a_record_is_known_by_its_names():
+    net = Net()
+    parts = net.Split(net.linear(net.input(2, 64, 2 * C), 2 * C, 6 * C), axis=-1, outputs=3)
+    before = quantize(net.model(net.linear(net.attention(*parts), 2 * C, C)), net.batches()).proto
+    del before.metadata_props[:]
+    assert ops(rewrite(before).proto)["MatMul"] == 6
+
+
+def test_a_packed_projection_before_a_concat_of_tokens_is_split():
+    net = Net(opset=21, dtype=np.float16)
+    packed = net.qdq_linear(net.input(2, 64, 64), "qkv", shape=(64, 192))
+    tokens = net.Concat(net.input(2, 64, 192, name="earlier"), packed, axis=1)
+    parts = net.Split(tokens, outputs=3, axis=-1, num_outputs=3)
+    after = rewrite(net.model(net.qdq_linear(net.attention(*parts), "out"))).proto
+    assert sum(node.op_type == "MatMul" and node.name.startswith("qkv") for node in after.graph.node) == 3
+
+
 def test_weights_alone_stay_weights_alone():
     net, model = mlp()
     after = rewrite(quantize(model).proto, net.batches()).proto

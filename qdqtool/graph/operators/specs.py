@@ -72,6 +72,11 @@ class WeightedOp:
         return self.node.constant(self.weight_index)
 
     @property
+    def has_computed_bias(self) -> bool:
+        """Whether the node takes a bias that is no constant."""
+        return self.node.input(2) is not self.node.constant(2)
+
+    @property
     def weight_readers(self) -> list["WeightedOp"]:
         """The layers of any graph that multiply by the same weight along the same axes, with this one among them."""
         weight = self.node.inputs[self.weight_index]
@@ -105,6 +110,10 @@ class WeightedOp:
     def can_fold_input_offset(self) -> bool:
         """Whether a constant added to each input channel adds one to each output channel, borders aside."""
         return self.kernel_volume == 1 or self.is_convolution
+
+    def writes_channels(self, count: int, axis: int) -> bool:
+        """Whether its result has so many channels along this axis, which is counted from the end."""
+        return (self.out_channels, self.output_channel_axis) == (count, axis)
 
     def can_rotate(self, block: int) -> bool:
         """Whether its input's channels can be mixed in blocks of this size, and its weight undo that."""
@@ -197,14 +206,12 @@ def _constant_shape(tensor: Tensor) -> tuple[int, ...] | None:
     if isinstance(tensor, Weight):
         return tuple(tensor.shape)
     existing = quantizer_of(tensor)
-    if existing is None or not isinstance(existing.source, Weight):
+    if existing is None or not existing.is_weight or existing.is_reshaped:
         return None
     shape = tuple(existing.source.shape)
     for step in existing.between:
         if step.is_a("Transpose"):
             shape = tuple(shape[axis] for axis in step.attrs.get("perm", reversed(range(len(shape)))))
-        elif not step.is_a("Identity", "Cast"):
-            return None
     return shape
 
 

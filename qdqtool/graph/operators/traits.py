@@ -64,14 +64,24 @@ def producer_past(tensor: Tensor, ops: Collection[str]) -> Node | None:
 
 def result_past(tensor: Tensor, ops: Collection[str]) -> Tensor:
     """What `tensor` has become after the run of `ops` that alone read its values."""
-    while len(readers := value_consumers(tensor)) == 1 and readers[0].is_a(*ops) and not tensor.is_output:
-        tensor = readers[0].outputs[0]
+    while is_private(tensor) and (reader := value_consumers(tensor)[0]).is_a(*ops):
+        tensor = reader.outputs[0]
     return tensor
 
 
 def value_consumers(tensor: Tensor) -> list[Node]:
     """The nodes that depend on the tensor's values, once for each time that they read it."""
     return [node for node in tensor.outputs if not node.is_a(*SHAPE_OPS)]
+
+
+def is_private(tensor: Tensor) -> bool:
+    """Whether its values are read just once, and not returned, so that a change to them reaches one node."""
+    return len(value_consumers(tensor)) == 1 and not tensor.is_output
+
+
+def is_nearest_resize(node: Node) -> bool:
+    """Whether it is a Resize that only copies values."""
+    return node.is_a("Resize") and node.attrs.get("mode", "nearest") == "nearest"
 
 
 def is_in_loop(node: Node) -> bool:

@@ -36,14 +36,10 @@ def _fold(node: Node, weights: list[Weight], opset: int) -> list[Weight] | None:
     size = sum(math.prod(shapes[output]) * output.dtype.itemsize for output in node.outputs)
     if size > sum(weight.nbytes for weight in weights) + _MAX_GROWTH_BYTES:
         return None
-
-    def compute() -> list[Array] | None:
-        return evaluate(node, {weight: weight.values for weight in weights}, opset)
-
     if (move := _data_movement(node, shapes[node.outputs[0]])) is not None:  # no need to hold a second copy
         output, read = node.outputs[0], weights[0].read
         return [Weight(output.name, shapes[output], output.dtype, lambda: move(read()))]
-    if (results := compute()) is None:
+    if (results := evaluate(node, {weight: weight.values for weight in weights}, opset)) is None:
         return None
     return [_held(output.name, values) for output, values in zip(node.outputs, results, strict=True)]
 

@@ -38,16 +38,12 @@ def attention(new: Replacement, node: Node, shapes: Shapes) -> Results:
 
 def multi_head_attention(new: Replacement, node: Node, shapes: Shapes) -> Results:
     """With separate Q, K and V. K and V may come with their heads split already, and then take no bias."""
-    given, bias, heads = (
-        [shapes.get(tensor.name, ()) for tensor in node.inputs[:3]],
-        node.constant(3),
-        node.attrs["num_heads"],
-    )
+    given = [shapes.get(tensor.name, ()) for tensor in node.inputs[:3]]
+    bias, heads = node.constant(3), node.attrs["num_heads"]
     if list(map(len, given)) not in ([3, 3, 3], [3, 4, 4]) or bias is not node.input(3):
         return None
-    if any(tensor.name for tensor in (*node.inputs[8:], *node.outputs[3:])) or (
-        len(given[1]) == 4 and node.outputs[1:]
-    ):
+    has_extras = any(tensor.name for tensor in (*node.inputs[8:], *node.outputs[3:]))
+    if has_extras or (len(given[1]) == 4 and node.outputs[1:]):
         return None
     if not _is_known_mask(node.input(4), node.inputs[0], shapes):
         return None

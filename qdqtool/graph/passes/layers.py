@@ -37,7 +37,7 @@ def fold_normalization(model: Model) -> None:
     """Fold a BatchNormalization, or a Mul and an Add of constants, into the layer before it."""
     for layer in _float_layers(model, "Conv", "ConvTranspose", "Gemm"):
         node = layer.node
-        if node.input(2) is not None and node.constant(2) is None:
+        if layer.has_computed_bias:
             continue
         while (follower := node.outputs[0].only_consumer) is not None and follower.graph is node.graph:
             if (affine := _channel_affine(follower, layer)) is None:
@@ -45,10 +45,11 @@ def fold_normalization(model: Model) -> None:
             output, node.origins = follower.outputs[0], node.origins + follower.origins
             disconnect(follower)
             node.outputs[0] = output
-            if affine[0] is not None:
-                scale_outputs(model, layer, affine[0])
-            if affine[1] is not None:
-                add_to_bias(model, layer, affine[1])
+            factors, offsets = affine
+            if factors is not None:
+                scale_outputs(model, layer, factors)
+            if offsets is not None:
+                add_to_bias(model, layer, offsets)
 
 
 def _float_layers(model: Model, *ops: str) -> Iterator[WeightedOp]:

@@ -29,12 +29,8 @@ def _steps_before(dequantize: Node) -> tuple[list[Node], Tensor | None]:
     tensor = dequantize.inputs[0]
     dtype = tensor.dtype
     while (node := tensor.producer) is not None and node.is_a(*COMMUTES_WITH_Q) and node.graph is dequantize.graph:
-        if (
-            dtype is None
-            or tensor.dtype is None
-            or tensor is not node.outputs[0]
-            or not np.can_cast(dtype, tensor.dtype)
-        ):
+        holds_codes = dtype is not None and tensor.dtype is not None and np.can_cast(dtype, tensor.dtype)
+        if not holds_codes or tensor is not node.outputs[0]:
             return [], None
         steps.insert(0, node)
         tensor = node.inputs[0]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from qdqtool.graph.model import Node, Tensor, Weight
 from qdqtool.graph.operators.specs import WeightedOp, as_weighted_op
-from qdqtool.graph.operators.traits import POINTWISE_OPS, POOL_OPS, RESHAPING_OPS, value_consumers
+from qdqtool.graph.operators.traits import POINTWISE_OPS, POOL_OPS, RESHAPING_OPS, is_nearest_resize, is_private
 from qdqtool.graph.patterns.magnitudes import is_float
 
 _LONGEST_ACTIVATION = 8
@@ -34,8 +34,7 @@ def activation_input(tensor: Tensor, depth: int = _LONGEST_ACTIVATION) -> Tensor
 def conv_behind(tensor: Tensor) -> Node | None:
     """The Conv whose kernel can write `tensor`: its own result, or that after activations and one residual Add."""
     node = activation_input(tensor).producer
-    is_sum = node is not None and node.is_a("Add")
-    writers = [activation_input(operand).producer for operand in node.inputs] if node and is_sum else [node]
+    writers = [activation_input(operand).producer for operand in node.inputs] if node and node.is_a("Add") else [node]
     convs = [writer for writer in writers if writer is not None and writer.is_a("Conv", "ConvTranspose")]
     return max(convs, key=lambda conv: conv.position, default=None)
 
@@ -58,9 +57,9 @@ def bias_behind(tensor: Tensor, may_change: Callable[[Node], bool]) -> WeightedO
     node = tensor.producer
     if node is None:
         return None
-    for source in [each for each in node.inputs if _is_private(each)] if node.is_a("Add") else [tensor]:
+    for source in [each for each in node.inputs if is_private(each)] if node.is_a("Add") else [tensor]:
         layer = as_weighted_op(source.producer)
-        if layer and layer.is_convolution and layer.node.input(2) is layer.node.constant(2) and may_change(layer.node):
+        if layer and layer.is_convolution and not layer.has_computed_bias and may_change(layer.node):
             return layer
     return None
 
@@ -68,7 +67,7 @@ def bias_behind(tensor: Tensor, may_change: Callable[[Node], bool]) -> WeightedO
 def rectifier_of(tensor: Tensor, may_change: Callable[[Node], bool]) -> Rectifier | None:
     """The Relu or Clip that writes `tensor`, if a bias can take a shift off its input."""
     node = tensor.producer
-    if node is None or (ceiling := _ceiling(node)) is None or not _is_private(node.inputs[0]):
+    if node is None or (ceiling := _ceiling(node)) is None or not is_private(node.inputs[0]):
         return None
     layer = bias_behind(node.inputs[0], may_change)
     return None if layer is None else Rectifier(node, layer, ceiling)
@@ -77,9 +76,11 @@ def rectifier_of(tensor: Tensor, may_change: Callable[[Node], bool]) -> Rectifie
 def gating_pool(node: Node) -> Node | None:
     """For the Mul that ends a squeeze-and-excite block, the pool that begins it."""
     for slot in (0, 1):
-        pools = [reader for reader in node.inputs[slot].consumers if reader.is_a("GlobalAveragePool")]
-        gate = node.inputs[1 - slot]
-        for _ in range(3 * _LONGEST_ACTIVATION if pools else 0):
+        source, gate = node.inputs[slot], node.inputs[1 - slot]
+        readers = [] if isinstance(source, Weight) else source.consumers
+        if not (pools := [reader for reader in readers if reader.is_a("GlobalAveragePool")]):
+            continue
+        for _ in range(3 * _LONGEST_ACTIVATION):
             if (writer := gate.producer) is None or not (sources := _variables(writer)):
                 break
             if writer in pools:
@@ -93,32 +94,28 @@ def scale_family(tensor: Tensor) -> str:
 
     With one scale for a family, its data stays in 8 bits from the Convs that write it to those that read it.
     """
-    pending, members = [tensor], {tensor}
+    pending, members, passed = [tensor], {tensor}, set[Node]()
     while pending:
         current = pending.pop()
-        for node in (*current.inputs, *current.outputs):
+        for node in {*current.inputs, *current.outputs} - passed:
             joined = {*sources, *filter(is_float, node.outputs)} if (sources := _copied(node)) else set()
             if current in joined:
                 pending += joined - members
                 members |= joined
+                passed.add(node)
     return min(member.name for member in members)
 
 
 def _copied(node: Node) -> list[Tensor]:
     """The inputs whose values the node only copies or picks among."""
-    picks = node.is_a("Resize") and node.attrs.get("mode", "nearest") == "nearest"
     if node.is_a("Concat"):
         return _variables(node)
-    is_copy = (picks or node.is_a("Split", "Slice", "MaxPool")) and is_float(node.inputs[0])
+    is_copy = (is_nearest_resize(node) or node.is_a("Split", "Slice", "MaxPool")) and is_float(node.inputs[0])
     return node.inputs[:1] if is_copy else []
 
 
 def _variables(node: Node) -> list[Tensor]:
     return [tensor for tensor in node.inputs if is_float(tensor) and not isinstance(tensor, Weight)]
-
-
-def _is_private(tensor: Tensor) -> bool:
-    return len(value_consumers(tensor)) == 1 and not tensor.is_output
 
 
 def _ceiling(node: Node) -> float | None:

@@ -3,12 +3,10 @@
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
-from qdqtool.graph.edits import add_to_bias, change_constant
-from qdqtool.graph.model import Model, Node, Tensor, Weight
+from qdqtool.graph.model import Node, Tensor, Weight
 from qdqtool.graph.operators.specs import WeightedOp, as_weighted_op, other_operand, per_channel
-from qdqtool.graph.operators.traits import value_consumers
+from qdqtool.graph.operators.traits import is_private
 from qdqtool.graph.patterns.epilogues import bias_behind
-from qdqtool.numerics.formats import Array
 
 _SPLIT_HEADS = [0, 2, 1, 3]
 
@@ -34,17 +32,13 @@ def find_fold_targets(
         return None
     if (layer := as_weighted_op(node)) is not None:
         is_own = layer.weight is not None and (shared or len(layer.weight.outputs) == 1)
-        is_own = is_own and node.input(2) is node.constant(2)
-        fits = (layer.out_channels, layer.output_channel_axis) == (channels, axis)
-        is_free = node.name in quantized and is_own and "beta" not in node.attrs
-        return FoldTargets(layer=node) if is_free and fits else None
+        is_free = node.name in quantized and is_own and not layer.has_computed_bias and "beta" not in node.attrs
+        return FoldTargets(layer=node) if is_free and layer.writes_channels(channels, axis) else None
     if node.name in quantized:
         return None
 
-    def upstream(source: Tensor | None) -> FoldTargets | None:
-        if source is None or len(value_consumers(source)) != 1:
-            return None
-        return find_fold_targets(source, channels, axis, quantized, deep, shared)
+    def upstream(source: Tensor) -> FoldTargets | None:
+        return find_fold_targets(source, channels, axis, quantized, deep, shared) if is_private(source) else None
 
     widens = deep and axis < -1 and node.is_a("Mul", "Div", "Add")
 
@@ -63,11 +57,11 @@ def find_fold_targets(
         return FoldTargets(((node, 1),))
     if node.is_a("Mul", "Add"):
         index = next((index for index in (0, 1) if is_per_channel(node.inputs[index])), None)
+        if index is None:
+            return (upstream(node.inputs[1]) or upstream(node.inputs[0])) if node.op == "Mul" else None
         if node.op == "Mul":
-            return (
-                upstream(node.inputs[1]) or upstream(node.inputs[0]) if index is None else FoldTargets(((node, index),))
-            )
-        if index is not None and (rest := upstream(other_operand(node, node.inputs[index]))) is not None:
+            return FoldTargets(((node, index),))
+        if (rest := upstream(other_operand(node, node.inputs[index]))) is not None:
             return FoldTargets(((node, index), *rest.constants), rest.layer)
     return None
 
@@ -77,19 +71,11 @@ def find_offset_target(
 ) -> WeightedOp | tuple[Node, int] | None:
     """What can add a constant to each channel of a Conv's result or activation: a bias, or the constant of an Add."""
     if (layer := bias_behind(tensor, may_change)) is not None:
-        return layer if (layer.out_channels, layer.output_channel_axis) == (channels, axis) else None
+        return layer if layer.writes_channels(channels, axis) else None
     node = tensor.producer
     if node is None or not node.is_a("Add") or axis == -1:
         return None
     return next(((node, slot) for slot in (0, 1) if per_channel(node.inputs[slot], channels, axis) is not None), None)
-
-
-def add_offset(model: Model, target: WeightedOp | tuple[Node, int], offset: Array) -> None:
-    """Add `offset`, which is shaped like the tensor's channels, to what `find_offset_target` found."""
-    if isinstance(target, WeightedOp):
-        add_to_bias(model, target, offset.reshape(-1))
-    else:
-        change_constant(model, *target, offset=offset)
 
 
 def _attention_values(heads: Tensor, quantized: Container[str]) -> Tensor | None:
@@ -97,9 +83,9 @@ def _attention_values(heads: Tensor, quantized: Container[str]) -> Tensor | None
     tensor = heads
     for op, index in (("Transpose", 0), ("MatMul", 1), ("Transpose", 0), ("Reshape", 0)):
         node = tensor.producer
-        if node is None or not node.is_a(op) or node.name in quantized or tensor.is_output:
+        if node is None or not node.is_a(op) or node.name in quantized or not is_private(tensor):
             return None
-        if len(value_consumers(tensor)) != 1 or (op == "Transpose" and node.attrs.get("perm") != _SPLIT_HEADS):
+        if op == "Transpose" and node.attrs.get("perm") != _SPLIT_HEADS:
             return None
         tensor = node.inputs[index]
     return tensor

@@ -6,7 +6,7 @@ import numpy as np
 
 from qdqtool.graph.model import Model, Node, Tensor
 from qdqtool.graph.operators.specs import MATMUL_LIKE_OPS
-from qdqtool.graph.operators.traits import LAYOUT_OPS, value_consumers
+from qdqtool.graph.operators.traits import LAYOUT_OPS, is_private
 from qdqtool.graph.patterns.decisions import results_of
 from qdqtool.graph.patterns.magnitudes import OVERFLOW, is_float, is_mask_size
 
@@ -25,7 +25,7 @@ def find_masked(model: Model, sizes: Mapping[Tensor, float]) -> dict[Node, list[
         if (size := sizes.get(tensor, 0)) <= OVERFLOW or tensor not in learned:
             return [] if size <= OVERFLOW or is_mask_size(size) else None
         node = tensor.producer
-        if node is None or not is_mask_size(size) or tensor.is_output or len(value_consumers(tensor)) > 1:
+        if node is None or not is_mask_size(size) or not is_private(tensor):
             return None
         if not node.is_a(*_MASKING_OPS) and not (node.is_a("Mul", "Div") and node.constant(1)):
             return None

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from qdqtool.graph.model import Node, Tensor, Weight
 from qdqtool.graph.operators.specs import WeightedOp, as_weighted_op, other_operand
-from qdqtool.graph.operators.traits import RESHAPING_OPS, SHAPE_OPS, value_consumers
+from qdqtool.graph.operators.traits import RESHAPING_OPS, SHAPE_OPS, is_private, value_consumers
 from qdqtool.graph.shapes import Shapes
 
 Slot = tuple[Node, int]
@@ -77,7 +77,7 @@ class _Search:
             return self._pass(node)
         self.region.writers.append(layer)
         bias = layer.node.constant(2)
-        return layer.node.input(2) is bias and (bias is None or self._width(bias) == layer.out_channels)
+        return not layer.has_computed_bias and (bias is None or self._width(bias) == layer.out_channels)
 
     def _is_read(self, tensor: Tensor, node: Node) -> bool:
         if node.is_a(*SHAPE_OPS) or self._measures_length(node):
@@ -158,7 +158,8 @@ class _Search:
 
     def _readers(self, tensor: Tensor) -> Iterator[WeightedOp | None]:
         """The layers that its rows reach, and None for any other use."""
-        yield from [None] * tensor.is_output
+        if tensor.is_output:
+            yield None
         for node in dict.fromkeys(value_consumers(tensor)):
             keeps_rows = node.is_a(*RESHAPING_OPS) and self._width(tensor) == self._width(node.outputs[0])
             if keeps_rows or (self._moves_rows(node) and not node.is_a("Concat")):
@@ -174,8 +175,7 @@ class _Search:
         layer, steps = as_weighted_op(reshape.inputs[0].producer), (reshape.inputs[0], node.inputs[0])
         if layer is None or not layer.node.is_a("Conv") or layer.weight is None or layer.groups > 1:
             return None
-        is_private = all(len(value_consumers(tensor)) == 1 and not tensor.is_output for tensor in steps)
-        return layer if is_private and self._shape(steps[0])[:2] == self._shape(steps[1])[:2] else None
+        return layer if all(map(is_private, steps)) and self._shape(steps[0])[:2] == self._shape(steps[1])[:2] else None
 
     def _shape(self, tensor: Tensor) -> tuple[int, ...]:
         """An unknown one reads as (0,), which fits nothing."""

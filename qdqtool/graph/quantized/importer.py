@@ -108,14 +108,9 @@ def _weight_range(tensor: Tensor) -> ImportedRange | None:
     scale = None if existing.scale is None or np.asarray(existing.centre).any() else existing.scale.astype(FLOAT32)
     if existing.axis is None:
         return ImportedRange(np.asarray(amax, FLOAT32).reshape(()), step=None if scale is None else scale.reshape(()))
-    rank = len(existing.source.shape)
-    axis = existing.axis % max(rank, 1)
-    for step in existing.between:
-        if step.is_a("Transpose"):
-            axis = list(step.attrs.get("perm", reversed(range(rank)))).index(axis)
-        elif not step.is_a("Identity", "Cast"):
-            return ImportedRange(None)
-    return ImportedRange(amax.astype(FLOAT32), axis, scale)
+    if existing.is_reshaped:
+        return ImportedRange(None)
+    return ImportedRange(amax.astype(FLOAT32), existing.axis_at_use, scale)
 
 
 def _ranges_by_tensor(

@@ -6,7 +6,7 @@ import numpy as np
 
 from qdqtool.graph.files.from_onnx import element_type
 from qdqtool.graph.model import Model, Node, Tensor, Weight
-from qdqtool.graph.operators.traits import LAYOUT_OPS
+from qdqtool.graph.operators.traits import LAYOUT_OPS, RESHAPING_OPS
 from qdqtool.numerics.formats import FLOAT4, FLOAT32, Array, DType
 
 BLOCK_QUANTIZE = "TRT_FP4DynamicQuantize"
@@ -66,6 +66,23 @@ class ExistingQuantizer:
         """The axis that the scales run along, or None for one scale."""
         scale = self.scale
         return None if scale is not None and scale.size == 1 else int(self.dequantize.attrs.get("axis", 1))
+
+    @property
+    def is_reshaped(self) -> bool:
+        """Whether the nodes `between` do more to its axes than reorder them."""
+        return any(step.is_a(*RESHAPING_OPS) for step in self.between)
+
+    @property
+    def axis_at_use(self) -> int | None:
+        """The `axis` of a weight that is not reshaped, after the Transposes `between`."""
+        if (axis := self.axis) is None:
+            return None
+        rank = len(self.source.shape)
+        axis %= max(rank, 1)
+        for step in self.between:
+            if step.is_a("Transpose"):
+                axis = list(step.attrs.get("perm", reversed(range(rank)))).index(axis)
+        return axis
 
     @property
     def block_size(self) -> int | None:

@@ -1,5 +1,7 @@
 """Spells out NVFP4 in plain operators, since ONNX Runtime has no kernel for FP4."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ from qdqtool.graph.files.to_onnx import type_number
 from qdqtool.graph.model import Model, Node, Tensor
 from qdqtool.graph.quantized.qdq import BLOCK_QUANTIZE, behind_casts, existing_quantizers, is_dequantize
 from qdqtool.graph.quantized.unquantize import Unquantizer, has_float_form
-from qdqtool.graph.shapes import infer_shapes
+from qdqtool.graph.shapes import Shapes, infer_shapes
 from qdqtool.graph.types import infer_types
 from qdqtool.numerics.formats import FLOAT4, FLOAT8, FLOAT32, DType
 from qdqtool.numerics.nvfp4 import BLOCK, ELEMENT, SCALE
@@ -21,14 +23,14 @@ def has_fp4(model: Model) -> bool:
 
 def simulate_fp4(original: Model) -> Model:
     """A copy that computes the same values without FP4. Each dequantized tensor keeps its name."""
-    model = original.copy()
+    model, shapes = original.copy(), cache(lambda: infer_shapes(original))
     unquantizer, quantizers = Unquantizer(model), [q for q in existing_quantizers(model) if q.dtype == FLOAT4]
     scalings = [behind_casts(existing.dequantize.inputs[1]).producer for existing in quantizers]
     for existing, scaling in zip(quantizers, scalings, strict=True):
         if existing.quantize is None and has_float_form(existing):
             unquantizer.remove(existing)
         elif existing.quantize is not None and existing.quantize.op == BLOCK_QUANTIZE:
-            _check_axis(original, existing.quantize)
+            _check_axis(existing.quantize, shapes)
             _round_blocks(model, existing.quantize, scaling, existing.dequantize)
     model.cleanup()
     if any(q.dequantize.domain for q in quantizers):  # the types after a vendor's node may not have been known
@@ -36,9 +38,9 @@ def simulate_fp4(original: Model) -> Model:
     return model
 
 
-def _check_axis(model: Model, quantize: Node) -> None:
+def _check_axis(quantize: Node, shapes: Callable[[], Shapes]) -> None:
     axis = quantize.attrs.get("axis", -1)
-    if axis != -1 and axis != len(infer_shapes(model).get(quantize.inputs[0].name, ())) - 1:
+    if axis != -1 and axis != len(shapes().get(quantize.inputs[0].name, ())) - 1:
         raise InputError(f'"{quantize.name}" has FP4 blocks along axis {axis}. Only the last axis can be simulated.')
 
 

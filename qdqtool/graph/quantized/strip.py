@@ -31,7 +31,7 @@ class Stripped:
 
 def strip_nodes(model: Model, names: Collection[str]) -> Stripped:
     """Take the Q/DQ off the named nodes of `model`, and bring its record up to date."""
-    nodes = model.nodes()
+    nodes, names = model.nodes(), set(names)
     if not any(map(is_dequantize, nodes)):
         raise InputError("The model has no Q/DQ to strip. To leave nodes of a float model out, use quantize --exclude.")
     stripper = _Stripper(model, {node for node in nodes if node.name in names})
@@ -65,8 +65,9 @@ class _Stripper:
             self._strip_outputs(node)
         self.model.cleanup()
         for node, entry in self.provenance.items():
-            for reader in node.outputs[0].consumers if entry.role is Role.ROW_SCALE and node.outputs else ():
-                self._drop_row_scaling(reader, node.outputs[0])
+            if entry.role is Role.ROW_SCALE and node.outputs:
+                for reader in node.outputs[0].consumers:
+                    self._drop_row_scaling(reader, node.outputs[0])
         for node in self.changed.intersection(self.provenance):
             self._drop_rotation(node)
         self.model.cleanup()

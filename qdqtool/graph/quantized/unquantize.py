@@ -90,7 +90,8 @@ def _decoder(existing: ExistingQuantizer) -> Callable[[Array], Array]:
             array.reshape(()) if array.size == 1 else broadcast_scale(array, shape, existing.axis, existing.block_size)
             for array in (scale.astype(FLOAT32), zero_point.astype(FLOAT32))
         )
-        np.broadcast_to(factor, shape), np.broadcast_to(offset, shape)
+        for array in (factor, offset):
+            np.broadcast_to(array, shape)  # raises now what would else be raised when the weight is read
     except (ValueError, ZeroDivisionError):
         raise InputError(
             f'The node "{existing.dequantize.name}" has scales of shape {scale.shape}, which do not fit axis '

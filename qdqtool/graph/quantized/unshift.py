@@ -8,12 +8,12 @@ from collections.abc import Collection, Container, Iterator
 
 import numpy as np
 
-from qdqtool.graph.edits import add_to_bias, change_constant
+from qdqtool.graph.edits import add_offset, add_to_bias, change_constant
 from qdqtool.graph.model import Model, Node, Tensor, Weight, replace_uses
 from qdqtool.graph.operators.specs import WeightedOp, along, as_weighted_op, other_operand
 from qdqtool.graph.operators.traits import value_consumers
 from qdqtool.graph.patterns.epilogues import bias_behind
-from qdqtool.graph.patterns.fold_targets import add_offset, find_offset_target
+from qdqtool.graph.patterns.fold_targets import find_offset_target
 from qdqtool.graph.quantized.provenance import Role, read_provenance
 from qdqtool.numerics.formats import Array
 
@@ -58,12 +58,8 @@ def _recorded(model: Model, done: Container[tuple[str, int]]) -> dict[Tensor, Ar
     """The tensors that Convs read with a shift, each with its offset."""
     offsets = {}
     for node, entry in read_provenance(model, Role.QUANTIZED).items():
-        if (
-            (layer := as_weighted_op(node))
-            and node.op == "Conv"
-            and entry.shift is not None
-            and (node.name, 0) not in done
-        ):
+        layer = as_weighted_op(node) if node.is_a("Conv") else None
+        if layer is not None and entry.shift is not None and (node.name, 0) not in done:
             tensor, factors = layer.data, 1 if entry.equalization is None else entry.equalization
             while tensor.producer is not None and tensor.producer.is_a("MaxPool"):
                 tensor = tensor.producer.inputs[0]
@@ -92,8 +88,9 @@ def _unfold(model: Model, tensor: Tensor, offset: Array) -> bool:
             return False
         if high is None:
             clip.op, clip.inputs = "Relu", [source]
-        for index in (2, 1) if high is not None else ():
-            change_constant(model, clip, index, offset=-low.values)
+        else:
+            for index in (2, 1):
+                change_constant(model, clip, index, offset=-low.values)
     add_offset(model, target, -offset)
     return True
 
@@ -136,6 +133,5 @@ def _take(model: Model, node: Node, tensor: Tensor, offset: Array) -> None:
 
 def _own_layer(tensor: Tensor, offset: Array) -> WeightedOp | None:
     """The layer that makes `tensor` for one reader alone, if its bias can take `offset`."""
-    layer = as_weighted_op(tensor.producer) if tensor.producer is not None and tensor.only_consumer else None
-    fits = layer is not None and (layer.out_channels, layer.output_channel_axis) == (offset.size, -offset.ndim)
-    return layer if fits else None
+    layer = as_weighted_op(tensor.producer) if tensor.only_consumer else None
+    return layer if layer is not None and layer.writes_channels(offset.size, -offset.ndim) else None

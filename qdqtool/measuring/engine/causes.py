@@ -10,7 +10,7 @@ from qdqtool.graph.model import Model, Node
 from qdqtool.graph.operators.specs import as_weighted_op
 from qdqtool.graph.operators.traits import LAYOUT_OPS, producer_past
 from qdqtool.graph.patterns.attention import Attention, find_attention
-from qdqtool.graph.quantized.qdq import ExistingQuantizer, is_dequantize, is_quantize, quantizer_of
+from qdqtool.graph.quantized.qdq import is_dequantize, is_quantize, quantizer_of
 from qdqtool.graph.shapes import Shapes
 from qdqtool.measuring.coverage import QuantizedOp, operand_quantizer, type_name
 from qdqtool.measuring.engine.reasons import Cause
@@ -29,7 +29,7 @@ class Causes:
 
     def of_fallback(self, product: QuantizedOp) -> Reason | None:
         """Why a quantized layer runs in float, if a rule says that it does."""
-        if product.node.is_a("ConvTranspose") and (self.is_rtx or not _is_flat_int8(product)):
+        if product.node.is_a("ConvTranspose") and (self.is_rtx or not _has_transposed_kernel(product)):
             return Cause.CONV_TRANSPOSE()
         if len(product.quantizers) < 2:
             return Cause.ONE_OPERAND()
@@ -77,13 +77,14 @@ class Causes:
 def of_doubtful_conv(node: Node) -> Reason | None:
     """Why a Conv whose operands are FP8 may yet have no FP8 kernel. A report of types cannot show that."""
     layer = as_weighted_op(node) if node.is_a("Conv") else None
-    if layer is None or not all((q := operand_quantizer(t)) and type_name(q.dtype) == "fp8" for t in node.inputs[:2]):
+    if layer is None:
         return None
-    kernels = KERNELS["fp8"]
+    data, weight = (type_name(q.dtype if (q := operand_quantizer(tensor)) else None) for tensor in node.inputs[:2])
+    if data != weight or (kernels := KERNELS.get(data)) is None:
+        return None
     if layer.groups > 1 and not kernels.has_groups:
         return Cause.FP8_GROUPED_CONV()
-    is_thin = min(layer.in_channels, layer.out_channels) <= kernels.thin_channels
-    return Cause.FP8_THIN_CONV(limit=kernels.thin_channels) if is_thin else None
+    return Cause.FP8_THIN_CONV(limit=kernels.thin_channels) if kernels.is_thin(layer) else None
 
 
 def of_lone_quantizer(node: Node) -> Reason:
@@ -98,9 +99,9 @@ def of_lone_quantizer(node: Node) -> Reason:
     return Cause.FLOAT_PRODUCER(op=source.op)
 
 
-def _is_flat_int8(product: QuantizedOp) -> bool:
-    layer = as_weighted_op(product.node)
-    return layer is not None and len(layer.weight_shape) <= 4 and product.asked == "int8"
+def _has_transposed_kernel(product: QuantizedOp) -> bool:
+    layer, kernels = as_weighted_op(product.node), KERNELS.get(product.asked)
+    return layer is not None and len(layer.weight_shape) <= 4 and kernels is not None and kernels.has_conv_transpose
 
 
 def _weight_scales(product: QuantizedOp) -> Reason | None:
@@ -110,7 +111,7 @@ def _weight_scales(product: QuantizedOp) -> Reason | None:
         return None
     if weight.block_size:
         return Cause.BLOCK_SCALES()
-    axis = _axis_at_use(weight, weight.axis % len(layer.weight_shape), len(layer.weight_shape))
+    axis = weight.axis_at_use
     return None if axis == layer.output_axis else Cause.SCALE_AXIS(axis=axis, output_axis=layer.output_axis)
 
 
@@ -120,10 +121,3 @@ def _large_kernel(product: QuantizedOp) -> Reason | None:
         kernel = "x".join(map(str, layer.weight_shape[2:]))
         return Cause.LARGE_KERNEL(format=product.asked.upper(), limit=kernels.max_kernel_volume, kernel=kernel)
     return None
-
-
-def _axis_at_use(weight: ExistingQuantizer, axis: int, rank: int) -> int:
-    for step in weight.between:
-        if step.is_a("Transpose"):
-            axis = list(step.attrs.get("perm", reversed(range(rank)))).index(axis)
-    return axis

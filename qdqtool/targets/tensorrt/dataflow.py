@@ -13,7 +13,7 @@ import numpy as np
 
 from qdqtool.graph.evaluate import Shape
 from qdqtool.graph.model import Model, Node, Tensor, Weight
-from qdqtool.graph.operators.traits import RANDOM_OPS, RESHAPING_OPS, SHAPE_OPS
+from qdqtool.graph.operators.traits import RANDOM_OPS, RESHAPING_OPS, SHAPE_OPS, is_nearest_resize
 from qdqtool.graph.quantized.qdq import is_dequantize, is_quantize
 from qdqtool.graph.shapes import Shapes
 from qdqtool.numerics.formats import FLOAT4, FLOAT16, PRECISIONS, DType, bits_of
@@ -151,9 +151,8 @@ class Dataflow:
     def _quantized(self, read: Read, node: Node, codes: Tensor, scale: float | str) -> Read:
         if self.as_fp16:
             return replace(read, form=Form(FLOAT16))
-        return replace(
-            read, form=Form(_INT8 if codes.dtype is None else codes.dtype, scale, node.attrs.get("block_size", 0))
-        )
+        dtype = _INT8 if codes.dtype is None else codes.dtype
+        return replace(read, form=Form(dtype, scale, node.attrs.get("block_size", 0)))
 
     def _read(self, tensor: Tensor) -> Read:
         if (read := self._reads.get(tensor)) is None:
@@ -170,9 +169,7 @@ class Dataflow:
     def _with_q_moved_before(self, step: Step) -> Step:
         """TensorRT moves a Q that all readers share back through a step that only picks values."""
         node = step.node
-        picks = node.is_a("MaxPool", "Concat") or (
-            node.is_a("Resize") and node.attrs.get("mode", "nearest") == "nearest"
-        )
+        picks = node.is_a("MaxPool", "Concat") or is_nearest_resize(node)
         if not picks or (form := self.only_form(step)) is None or not form.is_quantized:
             return step
         reads = [

@@ -10,15 +10,15 @@ from enum import Enum, auto
 
 from qdqtool.graph.model import Node, Tensor, Weight
 from qdqtool.graph.operators.specs import MATMUL_LIKE_OPS, SPECS
-from qdqtool.graph.operators.traits import CLAMP_OPS
+from qdqtool.graph.operators.traits import CLAMP_OPS, POINTWISE_OPS
 from qdqtool.graph.patterns.attention import Attention
 from qdqtool.targets.tensorrt.dataflow import Dataflow, Read, Step
+from qdqtool.targets.tensorrt.limits import STEM_CHANNELS
 
 AFFINE_OPS = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
 _POINTWISE_OPS = frozenset(
     (
-        *(*AFFINE_OPS, *CLAMP_OPS, "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Gelu", "Mish", "Swish", "HardSwish"),
-        *("Sigmoid", "HardSigmoid", "Tanh", "Softplus", "Softsign", "ThresholdedRelu", "Erf", "Exp", "Log", "Pow"),
+        *(*POINTWISE_OPS, *AFFINE_OPS, "Selu", "Celu", "Softsign", "ThresholdedRelu", "Exp", "Log", "Pow"),
         *("Sqrt", "Reciprocal", "Neg", "Abs", "Sign", "Sin", "Cos", "Floor", "Ceil", "Round", "Mod", "Min", "Max"),
         *("Sum", "Mean", "Where", "Cast", "CastLike", "Not", "And", "Or", "Xor", "Equal", "IsNaN", "IsInf"),
         *("Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
@@ -33,7 +33,6 @@ _COMPILED_OPS = frozenset(
 )
 _KEEP_LAYOUT = ("Concat", "Resize", "Pad", "ReduceMean", "DepthToSpace", "SpaceToDepth")
 _LONGEST_PATTERN = 24
-STEM_CHANNELS = 4
 
 
 class Kind(Enum):
@@ -70,8 +69,12 @@ class Fusion:
             self._fuse_attention(block)
         siblings: dict[object, Group] = {}
         for step in steps:
-            if step.node in products and step not in self.group_of:
-                self._fuse_conv(step) if _is_conv(step.node) else self._fuse_product(step, siblings)
+            if step.node not in products or step in self.group_of:
+                continue
+            if _is_conv(step.node):
+                self._fuse_conv(step)
+            else:
+                self._fuse_product(step, siblings)
         for step in reversed(steps):
             if step not in self.group_of:
                 self._join_readers(step)

@@ -1,8 +1,8 @@
 """The layers that TensorRT would run no faster in 8 bits, or not at all."""
 
 from qdqtool.graph.operators.specs import WeightedOp
-from qdqtool.numerics.formats import FORMATS
 from qdqtool.reasons import Reason, Why
+from qdqtool.schemes.table import SCHEMES
 from qdqtool.targets.rules import Context
 from qdqtool.targets.tensorrt.limits import KERNELS
 
@@ -21,9 +21,20 @@ def why_not_worthwhile(layer: WeightedOp, context: Context) -> Reason | None:
         return Why.CONV_TRANSPOSE()
     if (reason := _why_no_gain(layer, choice.format, context)) is None:
         return None
-    able = {other: macs for other, macs in context.layers.items() if not _why_no_kernel(other, choice.format, context)}
-    gaining = sum(macs for other, macs in able.items() if not _why_no_gain(other, choice.format, context))
-    return reason if gaining > _NEXT_TO_NOTHING * sum(able.values()) else None
+    if choice.format not in context.gains_from:
+        context.gains_from[choice.format] = _model_gains(choice.format, context)
+    return reason if context.gains_from[choice.format] else None
+
+
+def _model_gains(format: str, context: Context) -> bool:
+    """Whether the layers that gain from the format do more than next to nothing, of those that have a kernel."""
+    gaining = total = 0
+    for layer, macs in context.layers.items():
+        own = (SCHEMES[format].elsewhere or format) if layer.is_convolution else format
+        if not _why_no_kernel(layer, own, context):
+            total += macs
+            gaining += 0 if _why_no_gain(layer, own, context) else macs
+    return gaining > _NEXT_TO_NOTHING * total
 
 
 def _why_no_kernel(layer: WeightedOp, format: str, context: Context) -> Reason | None:
@@ -32,7 +43,7 @@ def _why_no_kernel(layer: WeightedOp, format: str, context: Context) -> Reason |
     kernels = KERNELS[format]
     if layer.node.op == "ConvTranspose":
         is_plain = len(layer.weight_shape) == 4 and layer.groups == 1
-        return None if is_plain and FORMATS[format].is_integer else Why.CONV_TRANSPOSE_FORM()
+        return None if is_plain and kernels.has_conv_transpose else Why.CONV_TRANSPOSE_FORM()
     if layer.kernel_volume > kernels.max_kernel_volume:
         return Why.LARGE_KERNEL(format=format.upper(), limit=kernels.max_kernel_volume)
     if not context.platform.builds_conv(format, layer.in_channels):
@@ -46,5 +57,4 @@ def _why_no_gain(layer: WeightedOp, format: str, context: Context) -> Reason | N
     kernels = KERNELS[format]
     if layer.groups > 1 and not kernels.has_groups:
         return Why.GROUPED_CONV(format=format.upper())
-    is_thin = min(layer.in_channels, layer.out_channels) <= kernels.thin_channels
-    return Why.THIN_CONV(format=format.upper(), limit=kernels.thin_channels) if is_thin else None
+    return Why.THIN_CONV(format=format.upper(), limit=kernels.thin_channels) if kernels.is_thin(layer) else None

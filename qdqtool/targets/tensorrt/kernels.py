@@ -11,7 +11,8 @@ from qdqtool.graph.patterns.attention import Attention
 from qdqtool.numerics.formats import FLOAT16, FLOAT32, PRECISIONS
 from qdqtool.targets.tensorrt.cost import CORES, CostModel
 from qdqtool.targets.tensorrt.dataflow import Dataflow, Form, Read, Step
-from qdqtool.targets.tensorrt.fusion import AFFINE_OPS, STEM_CHANNELS, Fusion, Group, Kind, is_depthwise
+from qdqtool.targets.tensorrt.fusion import AFFINE_OPS, Fusion, Group, Kind, is_depthwise
+from qdqtool.targets.tensorrt.limits import STEM_CHANNELS
 
 _FLOAT_NAMES = {dtype: name for name, dtype in PRECISIONS.items()}
 _LARGEST_FUSED_BLOCK = 128
@@ -179,11 +180,11 @@ class _Engine:
         made: dict[object, tuple[Form, Read]] = {}
         is_in_a_concat = False
         for reader, read in self._outside_readers(tensor, writer):
+            if read.is_constant:
+                continue
             kind = self.fusion.group_of[reader].kind if reader else None
             is_cast = not read.form.is_quantized and not written[0].is_quantized
             has_form = read.form in written or (is_cast and kind in _FLEXIBLE_READERS)
-            if read.is_constant:
-                continue
             if reader and kind is Kind.CONCAT:
                 # Only a whole tensor can be written straight into the buffer, and into only one.
                 can_fill = writer is not None and not read.part and not writer.steps[0].node.is_a("Resize")
@@ -204,7 +205,7 @@ class _Engine:
         is_packed = read.source in self.fusion.packed
         if is_packed and math.prod(self.flow.shape(read.source)[2:]) == 1:  # all layouts of one pixel are alike
             return False
-        return not is_packed or read.is_reordered if reader is Kind.CONV else is_packed
+        return (read.is_reordered or not is_packed) if reader is Kind.CONV else is_packed
 
     def _outside_readers(self, tensor: Tensor, group: Group | None) -> list[tuple[Step | None, Read]]:
         readers = self.flow.readers.get(tensor, ())

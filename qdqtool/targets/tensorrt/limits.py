@@ -2,14 +2,20 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from qdqtool.graph.model import Node, Tensor
+from qdqtool.graph.operators.specs import WeightedOp
 from qdqtool.graph.operators.traits import LAYOUT_OPS, result_past, value_consumers
 from qdqtool.graph.patterns.attention import Attention
+from qdqtool.targets.tensorrt.versions import FP8_ATTENTION_ON_ADA, FP8_CHANNEL_SCALES, Version
+
+_ADA = 89
 
 MAX_HEAD_SIZE = 256
+STEM_CHANNELS = 4
+"""A Conv that reads no more channels, as one on an image does, has kernels and a layout of its own."""
 KERNEL_PRICE = 1e-3
 """A kernel more after a Conv must remove this much loss, as a share of the next layers' signal, to be kept."""
 
@@ -23,7 +29,14 @@ class Kernels:
     """With `head_sizes`, where attention fuses."""
     needs_bare_q: bool = False
     """Whether attention fuses only if a Q of the same format takes its result, with no arithmetic between."""
+    attention_since: Mapping[int, Version] = field(default_factory=dict)
+    """By SM, where older versions of TensorRT do not fuse attention."""
+    channel_scales_since: Version | None = None
+    """From which version a MatMul or Gemm takes a weight scale for each channel."""
     max_kernel_volume: float = math.inf
+    stem_sms: Collection[int] | None = None
+    """The SMs that have a kernel for a stem, unless all do."""
+    has_conv_transpose: bool = False
     pools: bool = False
     has_groups: bool = True
     """Whether grouped and depthwise Convs have fast kernels."""
@@ -38,13 +51,19 @@ class Kernels:
     def fuses_attention(self, head_size: int, sequence: int) -> bool:
         return head_size in self.head_sizes and sequence in self.sequences
 
+    def is_thin(self, conv: WeightedOp) -> bool:
+        return 0 < min(conv.in_channels, conv.out_channels) <= self.thin_channels
+
 
 KERNELS = {
-    "int8": Kernels((16, 32, 64), range(513), needs_bare_q=True, pools=True),
+    "int8": Kernels((16, 32, 64), range(513), needs_bare_q=True, has_conv_transpose=True, pools=True),
     "fp8": Kernels(
         range(16, MAX_HEAD_SIZE + 1, 16),
         range(32, sys.maxsize),
+        attention_since={_ADA: FP8_ATTENTION_ON_ADA},
+        channel_scales_since=FP8_CHANNEL_SCALES,
         max_kernel_volume=32,
+        stem_sms=(_ADA,),  # by ModelOpt's account
         has_groups=False,
         thin_channels=16,
     ),

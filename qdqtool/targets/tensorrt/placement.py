@@ -31,9 +31,8 @@ def weighted_layer(node: Node, context: Context) -> Decision:
         return Why.PER_TOKEN_OPERANDS()
     if not per_token and (problem := why_no_static_scale([layer.data], context)):
         return problem
-    if isinstance(
-        weight := weight_layout(choice.format).place(layer, choice.format, context.settings.block_size), Reason
-    ):
+    weight = weight_layout(choice.format).place(layer, choice.format, context.settings.block_size)
+    if isinstance(weight, Reason):
         return weight
     if not (layer.is_convolution or context.platform.has_channel_scales(choice.format)):
         weight = replace(weight, axis=None)
@@ -77,10 +76,11 @@ def residual_skip(node: Node, context: Context) -> Decision:
     """Quantize the skip with the Q/DQ of the block's input, or that tensor would be written in two precisions."""
     for slot in (0, 1):
         skip, branch = node.inputs[slot], activation_input(node.inputs[1 - slot]).producer
-        readers = [reader for reader in skip.consumers if reader.op == "Conv" and _static_format(reader, skip, context)]
-        if readers and branch is not None and branch.is_a("Conv") and branch.name in context.placed:
-            if activation_input(skip).producer is branch:
-                continue  # the Add is part of the activation
+        if isinstance(skip, Weight) or branch is None or not branch.is_a("Conv") or branch.name not in context.placed:
+            continue
+        if activation_input(skip).producer is branch:
+            continue  # the Add is part of the activation
+        if readers := [each for each in skip.consumers if each.op == "Conv" and _static_format(each, skip, context)]:
             shared = context.placed[readers[0].name]
             reason = Why.RESIDUAL_SKIP() if branch is node.inputs[1 - slot].producer else Why.ACTIVATED_SKIP()
             return NodePlan(reason, {slot: shared.sites[0]}, method=shared.method)
@@ -109,7 +109,8 @@ def pooling(node: Node, context: Context) -> Decision:
     source, writer = node.inputs[0], activation_input(node.inputs[0]).producer
     if writer is None or not writer.is_a("Conv", "Add") or not context.has_range(source) or len(node.outputs) > 1:
         return None
-    written = {_static_format(writer, operand, context) for operand in writer.inputs[: 1 + (writer.op == "Add")]}
+    operands = writer.inputs if writer.is_a("Add") else writer.inputs[:1]
+    written = {_static_format(writer, operand, context) for operand in operands}
     result = node.outputs[0]
     while (step := result.only_consumer) is not None and step.is_a(*LAYOUT_OPS):
         result = step.outputs[0]
@@ -200,4 +201,5 @@ def _why_attention_stays_float(block: Attention, node: Node, context: Context) -
 def _packed_parts(layer: WeightedOp, context: Context) -> int:
     """Into how many layers to split a projection: TensorRT runs it in float if it feeds several of Q, K and V."""
     operands = context.projections[layer.node]
-    return operands if layer.weight is not None and layer.node.input(2) is layer.node.constant(2) and operands else 1
+    can_split = layer.weight is not None and not layer.has_computed_bias
+    return operands if operands > 1 and can_split and layer.node not in context.parts else 1

@@ -7,10 +7,8 @@ from qdqtool.errors import InputError
 from qdqtool.settings import CHOICES, check_choice, parse_version
 from qdqtool.targets.tensorrt import versions
 from qdqtool.targets.tensorrt.gpus import COMMON, GPUS, Gpu
+from qdqtool.targets.tensorrt.limits import KERNELS, STEM_CHANNELS
 from qdqtool.targets.tensorrt.versions import Version, version_text
-
-_ADA = 89
-_STEM_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -21,9 +19,9 @@ class Platform:
     is_assumed: bool = False
     """Whether the user named no GPU. Nothing is then refused for the GPU's sake."""
 
-    def has(self, since: Version) -> bool:
-        """Whether its TensorRT has a feature of `versions.py`."""
-        return self.version is None or self.version >= since
+    def has(self, since: Version | None) -> bool:
+        """Whether its TensorRT has a feature of `versions.py`. With None, every version has it."""
+        return since is None or self.version is None or self.version >= since
 
     def lacks(self, format: str) -> str | None:
         """Why it cannot run a format or float type, as a sentence; None if it can."""
@@ -38,15 +36,16 @@ class Platform:
         return None
 
     def fuses_attention_in(self, format: str | None) -> bool:
-        return format != "fp8" or self.gpu.sm != _ADA or self.has(versions.FP8_ATTENTION_ON_ADA)
+        return format not in KERNELS or self.has(KERNELS[format].attention_since.get(self.gpu.sm))
 
     def builds_conv(self, format: str, in_channels: int) -> bool:
-        """Whether it has any kernel for such a Conv. By ModelOpt's account, only Ada has one for an FP8 stem."""
-        return format != "fp8" or in_channels > _STEM_CHANNELS or self.gpu.sm == _ADA
+        """Whether it has any kernel for such a Conv."""
+        sms = KERNELS[format].stem_sms
+        return in_channels > STEM_CHANNELS or sms is None or self.gpu.sm in sms
 
     def has_channel_scales(self, format: str) -> bool:
         """Whether a MatMul or Gemm in this format takes a weight scale for each channel."""
-        return format != "fp8" or self.has(versions.FP8_CHANNEL_SCALES)
+        return format not in KERNELS or self.has(KERNELS[format].channel_scales_since)
 
 
 def choose_platform(gpu: str | None, tensorrt: str | None, formats: Collection[str] = ()) -> Platform:

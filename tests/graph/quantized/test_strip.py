@@ -78,6 +78,12 @@ def test_a_split_layer_answers_to_its_name(strip):
     assert dequantized_operands(stripped)["out"] == 2
 
 
+def test_stripped_parts_are_not_split_again(strip):
+    net, model = packed()
+    stripped, _ = strip(quantize(model, net.batches()).proto, "qkv")
+    assert ops(quantize(stripped, net.batches()).proto).count("MatMul") == ops(stripped).count("MatMul") == 6
+
+
 def test_blocked_weights(strip):
     net, model = mlp()
     quantized = quantize(model, format="int4", block_size=16, high_precision="fp32").proto

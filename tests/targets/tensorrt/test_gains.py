@@ -1,5 +1,7 @@
 """What cannot gain from 8 bits stays in float, unless it is asked for."""
 
+import cProfile
+
 import pytest
 
 import qdqtool
@@ -93,3 +95,25 @@ def test_a_relu_before_an_fp8_q_is_warned_of(caplog):
     assert "ORT_DISABLE_ALL" not in caplog.text
     qdqtool.quantize(model, net.batches(), format="fp8", effort="fast")
     assert "ORT_DISABLE_ALL" in caplog.text
+
+
+def test_convs_count_in_fp8_where_a_single_row_is_judged_for_nvfp4():
+    net = Net()
+    pooled = net.Flatten(net.GlobalAveragePool(net.conv(net.input(1, C, 4, 4))))
+    assert why_float(net, net.model(net.linear(pooled, name="layer")), format="nvfp4") == "one_row"
+
+
+def test_placement_grows_in_step_with_the_layers():
+    def calls(blocks):
+        net = Net()
+        x, gain = net.input(1, C, 2, 2), net.constant(0.5)
+        for _ in range(blocks):
+            y = net.conv(x, group=C)
+            x = net.Where(net.Greater(y, gain), y, net.Mul(net.Add(y, gain), gain))
+        space = space_for(net.model(x), net.batches(1), format="fp8")
+        with cProfile.Profile() as profile:
+            space.place()
+        return sum(entry.callcount for entry in profile.getstats())
+
+    few = calls(8)
+    assert calls(32) < 4.4 * few
