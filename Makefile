@@ -44,9 +44,9 @@ lint: $(VENV)/.dev ## Check style, types and the import layers
 reference: $(VENV)/.installed ## Write docs/reference.md from the code
 	$(BIN)/python docs/make_reference.py
 
-bench: $(VENV)/.installed ## Compare with the peers: make bench IMAGES=DIR SENTENCES=DIR [BENCH_FLAGS=...]
+bench: $(VENV)/.installed ## Compare with the peers: make bench IMAGES=DIR SENTENCES=DIR SPEECH=DIR [BENCH_FLAGS=...]
 	$(BIN)/python benchmarks/run.py $(if $(IMAGES),--images "$(IMAGES)") \
-		$(if $(SENTENCES),--sentences "$(SENTENCES)") $(BENCH_FLAGS)
+		$(if $(SENTENCES),--sentences "$(SENTENCES)") $(if $(SPEECH),--speech "$(SPEECH)") $(BENCH_FLAGS)
 
 clean: ## Remove the environment and everything built
 	rm -rf $(VENV) build dist

@@ -3,7 +3,8 @@
 import argparse
 import csv
 import shutil
-from collections.abc import Iterator
+import wave
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -14,140 +15,159 @@ import transformers
 from PIL import Image
 
 BATCH_SIZE = 8
-SIDE = 224
 SENTENCE_LENGTH = 64
-CLASSIFIERS = {
-    "resnet50": ("microsoft/resnet-50", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-    "vit_base": ("google/vit-base-patch16-224", (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),
-}
+IMAGENET_COLOURS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SENTENCE_ENCODER = "Xenova/all-MiniLM-L6-v2"
-LANGUAGE_MODEL = "distilbert/distilgpt2"
-LANGUAGE_MODEL_BATCHES = 16
-"""Its logits take 100 MB a batch."""
-PARTS = ("calib", "eval")
+LANGUAGE_MODEL, LANGUAGE_MODEL_BATCHES = "distilbert/distilgpt2", 8
+DETECTOR, DETECTOR_SIDE, DETECTOR_BATCHES = "facebook/detr-resnet-50", 320, 8
+SPEECH_MODEL, SPEECH_RATE, CLIP_SECONDS = "facebook/wav2vec2-base-960h", 16_000, 2
 
 Batch = dict[str, np.ndarray]
-Labelled = tuple[list[Batch], list[int] | None]
 
 
-class PositionalLogits(torch.nn.Module):
-    """The exporter passes inputs by position, and wants a plain tensor back."""
+class Positional(torch.nn.Module):
+    """The exporter passes inputs by position, and wants plain tensors back."""
 
-    def __init__(self, network: torch.nn.Module, input_names: list[str]) -> None:
+    def __init__(self, network: torch.nn.Module, inputs: list[str], outputs: list[str]) -> None:
         super().__init__()
-        self.network, self.input_names = network, input_names
+        self.network, self.inputs, self.outputs = network, inputs, outputs
 
-    def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
-        return self.network(**dict(zip(self.input_names, tensors, strict=True))).logits
-
-
-def chunks(items: list) -> Iterator[list]:
-    return (items[start : start + BATCH_SIZE] for start in range(0, len(items), BATCH_SIZE))
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        results = self.network(**dict(zip(self.inputs, tensors, strict=True)))
+        return tuple(results[name] for name in self.outputs)
 
 
-def read_image(path: Path) -> np.ndarray:
+def chunks(items: list, size: int = BATCH_SIZE) -> Iterator[list]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def read_image(path: Path, side: int) -> np.ndarray:
+    """The largest square in the middle."""
     image = Image.open(path).convert("RGB")
-    if image.size != (SIDE, SIDE):
-        side = min(image.size) * SIDE / 256
-        left, top = (image.width - side) / 2, (image.height - side) / 2
-        image = image.resize((SIDE, SIDE), Image.Resampling.BICUBIC, (left, top, left + side, top + side))
-    return np.asarray(image, np.float32) / 255
+    left, top = ((each - min(image.size)) / 2 for each in image.size)
+    square = (left, top, image.width - left, image.height - top)
+    return np.asarray(image.resize((side, side), Image.Resampling.BICUBIC, square), np.float32) / 255
 
 
-def image_batches(folder: Path, mean: tuple[float, ...], std: tuple[float, ...]) -> Labelled:
+def image_batches(folder: Path, side: int, colours: tuple, most: int | None = None) -> Iterator[Batch]:
+    """With `most`, only so many batches, spread over the folder."""
     paths = sorted(path for path in folder.iterdir() if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
-    batches = []
+    if most is not None:
+        paths = paths[:: max(1, len(paths) // (most * BATCH_SIZE))][: most * BATCH_SIZE]
+    mean, deviation = np.float32(colours)
     for part in chunks(paths):
-        pixels = (np.stack([read_image(path) for path in part]) - np.float32(mean)) / np.float32(std)
-        batches.append({"pixel_values": np.ascontiguousarray(np.moveaxis(pixels, -1, 1))})
-    classes = [path.stem.partition("_")[0] for path in paths]
-    return batches, list(map(int, classes)) if all(map(str.isdecimal, classes)) else None
+        pixels = (np.stack([read_image(path, side) for path in part]) - mean) / deviation
+        yield {"pixel_values": np.ascontiguousarray(np.moveaxis(pixels, -1, 1))}
 
 
-def read_rows(path: Path) -> list[list[str]]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return [row for row in csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE) if row][1:]
+def read_sentences(path: Path) -> list[str]:
+    with path.with_suffix(".tsv").open(encoding="utf-8-sig", newline="") as file:
+        return [row[0].strip() for row in csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE) if row][1:]
 
 
-def sentence_batches(path: Path, model_id: str, inputs: tuple[str, ...]) -> Labelled:
-    rows, tokenizer, batches = read_rows(path), transformers.AutoTokenizer.from_pretrained(model_id), []
-    for part in chunks([row[0] for row in rows]):
+def sentence_batches(path: Path, model_id: str, inputs: tuple[str, ...]) -> Iterator[Batch]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_id)
+    for part in chunks(read_sentences(path)):
         encoded = tokenizer(part, max_length=SENTENCE_LENGTH, padding="max_length", truncation=True)
-        batches.append({name: np.array(encoded[name], np.int64) for name in inputs})
-    return batches, [int(row[1]) for row in rows] if all(len(row) > 1 for row in rows) else None
+        yield {name: np.array(encoded[name], np.int64) for name in inputs}
 
 
-def running_text_batches(path: Path) -> list[Batch]:
+def running_text_batches(path: Path) -> Iterator[Batch]:
     """The sentences as one text, cut into rows that need no padding."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
-    tokens = [token for row in read_rows(path) for token in tokenizer(" " + row[0].strip())["input_ids"]]
-    rows = np.array(tokens[: len(tokens) // SENTENCE_LENGTH * SENTENCE_LENGTH], np.int64).reshape(-1, SENTENCE_LENGTH)
-    batches = [np.stack(part) for part in chunks(list(rows))][:LANGUAGE_MODEL_BATCHES]
-    # Without a mask, transformers looks for packed sequences with an operator that the exporter lacks.
-    return [{"input_ids": ids, "attention_mask": np.ones_like(ids)} for ids in batches]
+    tokens = [token for sentence in read_sentences(path) for token in tokenizer(" " + sentence)["input_ids"]]
+    rows = [row for row in chunks(tokens, SENTENCE_LENGTH) if len(row) == SENTENCE_LENGTH]
+    for part in chunks(rows[: LANGUAGE_MODEL_BATCHES * BATCH_SIZE]):
+        # Without a mask, transformers looks for packed sequences with an operator that the exporter lacks.
+        yield {"input_ids": np.array(part, np.int64), "attention_mask": np.ones_like(part, np.int64)}
 
 
-def write_data(folder: Path, calibration: list[Batch], evaluation: list[Batch], labels: list[int] | None) -> None:
-    for part, batches in zip(PARTS, (calibration, evaluation), strict=True):
+def speech_batches(folder: Path) -> Iterator[Batch]:
+    """The recordings as one, cut into clips of equal length. Each is a batch."""
+    recordings = []
+    for path in sorted(folder.glob("*.wav")):
+        with wave.open(str(path)) as file:
+            if (file.getframerate(), file.getsampwidth(), file.getnchannels()) != (SPEECH_RATE, 2, 1):
+                raise SystemExit(f"{path} is not 16-bit mono at 16 kHz.")
+            recordings.append(np.frombuffer(file.readframes(file.getnframes()), "<i2"))
+    sound, length = np.concatenate(recordings).astype(np.float32), CLIP_SECONDS * SPEECH_RATE
+    for clip in sound[: len(sound) // length * length].reshape(-1, 1, length):
+        yield {"input_values": (clip - clip.mean()) / clip.std()}
+
+
+def write_data(data: Path, folder: Path, read: Callable[[Path], Iterator[Batch]]) -> None:
+    for part in ("calib", "eval"):
         (folder / part).mkdir(parents=True, exist_ok=True)
-        for number, batch in enumerate(batches):
+        for number, batch in enumerate(read(data / part)):
             np.savez(folder / part / f"batch_{number:04d}.npz", **batch)
-    (folder / "eval_labels.npy").unlink(missing_ok=True)
-    if labels is not None:
-        np.save(folder / "eval_labels.npy", labels)
 
 
-def write_model(folder: Path, network: torch.nn.Module, example: Batch, logit_axes: tuple[str, ...]) -> None:
+def write_model(folder: Path, network: torch.nn.Module, outputs: dict[str, tuple[str, ...]]) -> None:
+    """`outputs` has the dynamic axes of each."""
+    example = dict(np.load(folder / "calib" / "batch_0000.npz"))
     axes = {name: ("batch", "sequence")[: 1 + (array.ndim == 2)] for name, array in example.items()}
     torch.onnx.export(
-        PositionalLogits(network, list(example)).eval(),
+        Positional(network, list(example), list(outputs)).eval(),
         tuple(map(torch.from_numpy, example.values())),
         folder / "model.onnx",
         input_names=list(example),
-        output_names=["logits"],
-        dynamic_axes={name: dict(enumerate(names)) for name, names in (axes | {"logits": logit_axes}).items()},
+        output_names=list(outputs),
+        dynamic_axes={name: dict(enumerate(names)) for name, names in (axes | outputs).items()},
         opset_version=17,
         dynamo=False,
     )
 
 
-def image_classifier(name: str, data: Path, folder: Path) -> None:
-    model_id, mean, std = CLASSIFIERS[name]
-    (calibration, _), evaluation = (image_batches(data / part, mean, std) for part in PARTS)
-    write_data(folder, calibration, *evaluation)
-    network = transformers.AutoModelForImageClassification.from_pretrained(model_id, attn_implementation="eager")
-    write_model(folder, network, calibration[0], ("batch",))
+def pretrained(kind: str, model_id: str, **options: object) -> torch.nn.Module:
+    return getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
+        model_id, attn_implementation="eager", **options
+    )
+
+
+def image_classifier(model_id: str, colours: tuple, data: Path, folder: Path) -> None:
+    write_data(data, folder, partial(image_batches, side=224, colours=colours))
+    write_model(folder, pretrained("ImageClassification", model_id), {"logits": ("batch",)})
+
+
+def detector(data: Path, folder: Path) -> None:
+    write_data(
+        data, folder, partial(image_batches, side=DETECTOR_SIDE, colours=IMAGENET_COLOURS, most=DETECTOR_BATCHES)
+    )
+    write_model(folder, pretrained("ObjectDetection", DETECTOR), {"logits": ("batch",), "pred_boxes": ("batch",)})
 
 
 def sentiment_classifier(data: Path, folder: Path) -> None:
     inputs = ("input_ids", "attention_mask")
-    (calibration, _), evaluation = (sentence_batches(data / f"{part}.tsv", SENTIMENT_MODEL, inputs) for part in PARTS)
-    write_data(folder, calibration, *evaluation)
-    load = transformers.AutoModelForSequenceClassification.from_pretrained
-    write_model(folder, load(SENTIMENT_MODEL, attn_implementation="eager"), calibration[0], ("batch",))
+    write_data(data, folder, partial(sentence_batches, model_id=SENTIMENT_MODEL, inputs=inputs))
+    write_model(folder, pretrained("SequenceClassification", SENTIMENT_MODEL), {"logits": ("batch",)})
 
 
 def sentence_encoder(data: Path, folder: Path) -> None:
     """The ONNX file as it is published."""
     inputs = ("input_ids", "attention_mask", "token_type_ids")
-    write_data(folder, *(sentence_batches(data / f"{part}.tsv", SENTENCE_ENCODER, inputs)[0] for part in PARTS), None)
+    write_data(data, folder, partial(sentence_batches, model_id=SENTENCE_ENCODER, inputs=inputs))
     shutil.copyfile(huggingface_hub.hf_hub_download(SENTENCE_ENCODER, "onnx/model.onnx"), folder / "model.onnx")
 
 
 def language_model(data: Path, folder: Path) -> None:
-    calibration, evaluation = (running_text_batches(data / f"{part}.tsv") for part in PARTS)
-    write_data(folder, calibration, evaluation, None)
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    network = load(LANGUAGE_MODEL, attn_implementation="eager", use_cache=False)
-    write_model(folder, network, calibration[0], ("batch", "sequence"))
+    write_data(data, folder, running_text_batches)
+    write_model(folder, pretrained("CausalLM", LANGUAGE_MODEL, use_cache=False), {"logits": ("batch", "sequence")})
+
+
+def speech_model(data: Path, folder: Path) -> None:
+    write_data(data, folder, speech_batches)
+    write_model(folder, pretrained("CTC", SPEECH_MODEL), {"logits": ("batch", "frames")})
 
 
 EXPORTERS = {
-    **{name: partial(image_classifier, name) for name in CLASSIFIERS},
+    "resnet50": partial(image_classifier, "microsoft/resnet-50", IMAGENET_COLOURS),
+    "vit_base": partial(image_classifier, "google/vit-base-patch16-224", ((0.5,) * 3,) * 2),
     "distilbert_sst2": sentiment_classifier,
     "minilm": sentence_encoder,
     "distilgpt2": language_model,
+    "detr": detector,
+    "wav2vec2": speech_model,
 }
 
 if __name__ == "__main__":

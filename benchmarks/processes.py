@@ -13,6 +13,10 @@ from dataclasses import dataclass
 QDQTOOL = (sys.executable, "-m", "qdqtool")
 
 
+class Failed(SystemExit):
+    """Unless it is caught, it ends the script with the command's own output."""
+
+
 @dataclass(frozen=True)
 class Usage:
     seconds: float
@@ -21,7 +25,6 @@ class Usage:
 
 
 def measure(*command: object) -> Usage:
-    """Exits with the command's own output if it fails."""
     words = list(map(str, command))
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         start = time.perf_counter()
@@ -32,7 +35,7 @@ def measure(*command: object) -> Usage:
         stdout.seek(0)
         stderr.seek(0)
         if process.returncode:
-            sys.exit(f"{' '.join(words)} failed:\n{stderr.read()[-3000:]}")
+            raise Failed(f"{' '.join(words)} failed with status {process.returncode}:\n{stderr.read()[-3000:]}")
         unit = 1 if sys.platform == "darwin" else 1024
         return Usage(seconds, resources.ru_maxrss * unit / 1e9, stdout.read())
 
