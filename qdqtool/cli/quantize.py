@@ -16,7 +16,7 @@ from qdqtool.notices import quoted
 
 if TYPE_CHECKING:
     from qdqtool.measuring.summary import NodeGroup
-    from qdqtool.tuning.planning import RemedyUsed
+    from qdqtool.tuning.remedies_used import RemedyUsed
     from qdqtool.workflows.quantize import QuantizeResult
 
 _EXAMPLE = """\

@@ -1,6 +1,7 @@
 """A prepared model and a plan, in; the model to ship, out."""
 
 from collections.abc import Iterable
+from weakref import WeakKeyDictionary
 
 from qdqtool.emission.activations import ActivationWriter
 from qdqtool.emission.io_types import set_io_types
@@ -24,13 +25,14 @@ from qdqtool.targets.table import TARGETS
 
 _HALF_SCALES_OPSET = 19
 _BF16_CONV_OPSET = 22
+_converted: WeakKeyDictionary[Model, dict[int, Model]] = WeakKeyDictionary()
 
 
 def emit(prepared: Model, plan: Plan) -> Model:
     elements = [site.element for node in plan.nodes.values() for site in node.sites.values()]
     opset = lowest_opset(prepared, elements, plan.high_precision)
     check_opset(plan.opset, opset)
-    model = at_opset(prepared, plan.opset or max(opset, prepared.opset))
+    model = _at_opset(prepared, plan.opset or max(opset, prepared.opset)).copy()
     tables = TableWriter(model, plan)
     folded = fold_transforms(model, plan)
     activations = ActivationWriter(model, plan, folded)
@@ -65,6 +67,14 @@ def emit(prepared: Model, plan: Plan) -> Model:
     if plan.source == "random" and plan.nodes:
         mark_random_data(model)
     return model
+
+
+def _at_opset(prepared: Model, opset: int) -> Model:
+    """A search emits one model many times, and a prepared model never changes."""
+    known = _converted.setdefault(prepared, {})
+    if opset not in known:
+        known[opset] = at_opset(prepared, opset)
+    return known[opset]
 
 
 def check_opset(asked: int | None, lowest: int) -> None:

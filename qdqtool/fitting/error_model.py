@@ -50,10 +50,11 @@ class _Tail:
         # A rare spike, such as a transformer's first token, may be missing from the sample but not from the energy.
         missed = np.maximum(stats.second_moment - 2 * np.mean(np.square(rows, dtype=np.float64), axis=0), 0)
         self.spikes = missed / np.maximum(np.maximum(-stats.minimum, stats.maximum), 1e-30).astype(np.float64) ** 2
+        self._beyond_extreme = self._beyond(self.extreme, self.length)
 
     def observed_clip_mse(self, edge: Array) -> Array:
         """The squared error of clipping the calibration data at `edge`."""
-        smooth = self._beyond(edge, self.length) - self._beyond(self.extreme, self.length)
+        smooth = self._beyond(edge, self.length) - self._beyond_extreme
         return np.asarray(np.maximum(smooth, 0) + self.spikes * np.maximum(self.extreme - edge, 0) ** 2)
 
     def expected_clip_mse(self, edge: Array) -> Array:
@@ -88,19 +89,24 @@ class ActivationError:
         )
 
     def __call__(self, step: Array, origin: Array, clipping_weight: float) -> Array:
-        """The squared error of each channel. `origin` is the value of code 0."""
-        scaled = (self.rows - origin.astype(FLOAT32)) / step.astype(FLOAT32)
-        if self.format.is_integer:
-            scaled -= np.rint(scaled)
-        else:
-            scaled = np.clip(scaled, self.format.qmin, self.format.qmax, out=scaled)
-            scaled -= round_to(scaled, self.format)
-        error = np.einsum("rc,rc->c", scaled, scaled) / len(scaled) * step**2
+        """The squared error of each channel, for one (C,) grid or several (K, C). `origin` is the value of code 0."""
+        grids = zip(*(np.atleast_2d(each).astype(FLOAT32) for each in (step, origin)), strict=True)
+        error = np.reshape([self._rounding(*grid) for grid in grids], step.shape) * step**2
         top = origin + (self.format.qmax + 0.5) * step
         edges = np.where(top >= self.ceiling, np.inf, top), -origin - (self.format.qmin - 0.5) * step
         for tail, edge in zip(self.tails, edges, strict=True):
             error += clipping_weight * tail.observed_clip_mse(edge) + _UNSEEN_WEIGHT * tail.expected_clip_mse(edge)
         return np.asarray(error)
+
+    def _rounding(self, step: Array, origin: Array) -> Array:
+        """Each channel's mean squared error, in steps."""
+        scaled = (self.rows - origin if origin.any() else self.rows) / step
+        if self.format.is_integer:
+            scaled -= np.rint(scaled)
+        else:
+            scaled = np.clip(scaled, self.format.qmin, self.format.qmax, out=scaled)
+            scaled -= round_to(scaled, self.format)
+        return np.asarray(np.einsum("rc,rc->c", scaled, scaled) / len(scaled))
 
 
 class WeightError:

@@ -7,7 +7,7 @@ A group quantizes `(x - shift) / factors`, with one of each for each of its C ch
 with the terms of `error_model.py`. A residual skip adds 1 to every channel's gain.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -25,6 +25,9 @@ WORTHWHILE = 0.95
 """A transform must leave less than this share of the error."""
 _SMALLEST_AMAX = 1 / 64
 """No channel is amplified as if its amax were under this share of the median one."""
+
+Equalization = tuple[Array | None, Reason | None]
+"""Its factors and the step that says so. Both are None where there is none."""
 
 
 @dataclass(frozen=True)
@@ -103,12 +106,12 @@ class RangeSearch:
         ranges = (_INTEGER_RANGES if self.format.is_integer else _FLOAT_RANGES) if allowed.clip else (1.0,)
         found = {}
         for shifted in (False, True) if allowed.shift else (False,):
-            options: list[tuple[Array | None, Reason | None]] = [allowed.given or (None, None)]
+            options: list[Equalization] = [allowed.given or (None, None)]
             if allowed.equalize and self.format.is_integer:
                 options += smoothing_candidates(self._extent(shifted), self.weights.amax, self.loss.floors)
-            strongest = int(np.argmin([self._try(*option, shifted, 1.0).error for option in options]))
+            strongest = int(np.argmin([fit.error for fit in self._try(options, (1.0,), shifted)]))
             for index in {0, strongest}:
-                tried = (self._try(*options[index], shifted, share) for share in ranges)
+                tried = self._try([options[index]], ranges, shifted)
                 found[shifted, index > 0] = min(tried, key=lambda fit: fit.error)
         for (shifted, equalized), fit in found.items():
             price = max(allowed.shift_price * shifted, allowed.equalization_price * equalized)
@@ -128,35 +131,38 @@ class RangeSearch:
         centre = self.stats.mean if shifted else 0
         return np.asarray(np.maximum(self.high - centre, centre - self.low))
 
-    def _try(
-        self, equalization: Array | None, equalized: Reason | None, shifted: bool, share: float
-    ) -> ActivationQParams:
-        factors = np.ones(len(self.low)) if equalization is None else equalization.astype(np.float64)
+    def _try(self, options: Sequence[Equalization], shares: Sequence[float], shifted: bool) -> list[ActivationQParams]:
+        """Each equalization at each share of its range. They are judged together, as arrays of (K, C)."""
+        fits, steps = [], []
+        for equalization, equalized in options:
+            factors = np.ones(len(self.low)) if equalization is None else equalization.astype(np.float64)
+            weight_error = self.loss.weights * self.weights(factors)
+            ceiling = self.ceiling if shifted and equalization is None else None
+            for share, (scale, zero_point) in zip(shares, self._grids(factors, shares, shifted, ceiling), strict=True):
+                notes = (equalized, shifted and Step.SHIFTED(), share != 1 and Step.RANGE_SEARCHED(share=share))
+                reasons = tuple(note for note in notes if note)
+                fits.append(ActivationQParams(scale, zero_point, equalization, None, reasons, weight_error))
+                steps.append(scale * factors)
+        step = np.stack(steps)
+        origins = self._centres(step) if shifted else -np.array([[fit.zero_point] for fit in fits]) * step
+        errors = np.einsum("kc,c->k", self.activations(step, origins, self.loss.clipping), self.gain)
+        return [
+            replace(fit, shift=origin.astype(FLOAT32) if shifted else None, error=fit.error + float(error))
+            for fit, origin, error in zip(fits, origins, errors, strict=True)
+        ]
+
+    def _grids(
+        self, factors: Array, shares: Sequence[float], shifted: bool, ceiling: float | None
+    ) -> list[tuple[float, int]]:
+        """The scale and the zero point that hold each share of the equalized channels' range."""
         if self.format.is_unsigned:
-            span = share * (self.low / factors).min(), share * (self.high / factors).max()
-            plain = asymmetric(*span, self.format, self.precision)
-        else:
-            qmax = (self.format.qmax - self.format.qmin) / 2 if shifted else self.format.qmax
-            reach = share * (self._extent(shifted) / factors).max()
-            if shifted and equalization is None and self.ceiling is not None:
-                reach = min(reach, self.ceiling / 2)
-            plain = ActivationQParams(float(round_scale_up(reach / qmax or 1, self.precision)))
-        step = plain.scale * factors
-        origin = self._centres(step) if shifted else -plain.zero_point * step
-        error = float(self.gain @ self.activations(step, origin, self.loss.clipping))
-        steps = (
-            equalized,
-            Step.SHIFTED() if shifted else None,
-            Step.RANGE_SEARCHED(share=share) if share != 1 else None,
-        )
-        return ActivationQParams(
-            plain.scale,
-            plain.zero_point,
-            equalization,
-            origin.astype(FLOAT32) if shifted else None,
-            tuple(filter(None, steps)),
-            error + self.loss.weights * self.weights(factors),
-        )
+            low, high = (self.low / factors).min(), (self.high / factors).max()
+            fits = (asymmetric(share * low, share * high, self.format, self.precision) for share in shares)
+            return [(fit.scale, fit.zero_point) for fit in fits]
+        qmax = (self.format.qmax - self.format.qmin) / 2 if shifted else self.format.qmax
+        reach = np.multiply(shares, (self._extent(shifted) / factors).max())
+        reach = reach if ceiling is None else np.minimum(reach, ceiling / 2)
+        return [(scale, 0) for scale in round_scale_up(np.where(reach, reach / qmax, 1), self.precision).tolist()]
 
     def _centres(self, step: Array) -> Array:
         """Each channel's shift, in whole codes: zero stays exact, so the many values near it gain no common error."""

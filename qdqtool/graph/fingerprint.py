@@ -1,12 +1,16 @@
 """Tells one model from another, however its files are laid out."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
 
 from qdqtool.graph.files.to_onnx import write_node
-from qdqtool.graph.model import Model
+from qdqtool.graph.model import Model, Weight
+
+_THREADS = 2
+"""Each holds a weight in memory."""
 
 
 def fingerprint(model: Model) -> str:
@@ -16,11 +20,15 @@ def fingerprint(model: Model) -> str:
         proto = write_node(node, onnx.NodeProto())
         wiring = repr((node.op, node.domain, list(proto.input), list(proto.output))).encode()
         parts.append(_digest(wiring, *sorted(a.SerializeToString(deterministic=True) for a in proto.attribute)))
-    for weight in model.weights():
-        values = np.ascontiguousarray(weight.values).reshape(-1)
-        content = repr(values.tolist()).encode() if values.dtype == object else values.view(np.uint8).data
-        parts.append(_digest(repr((weight.name, weight.shape, weight.dtype.name)).encode(), content))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        parts += pool.map(_weight_digest, model.weights())
     return _digest(*sorted(parts)).hex()
+
+
+def _weight_digest(weight: Weight) -> bytes:
+    values = np.ascontiguousarray(weight.values).reshape(-1)
+    content = repr(values.tolist()).encode() if values.dtype == object else values.view(np.uint8).data
+    return _digest(repr((weight.name, weight.shape, weight.dtype.name)).encode(), content)
 
 
 def _digest(*parts: bytes | memoryview) -> bytes:

@@ -9,8 +9,8 @@ import numpy as np
 
 from qdqtool.errors import InputError
 from qdqtool.measuring.outputs.roles import EXACT_KINDS, Role, plain_role, usual_axis
-from qdqtool.measuring.scores.score import Z_95
 from qdqtool.numerics.formats import Array
+from qdqtool.numerics.intervals import Z_95
 
 _NO_CLASSES = "No output holds class scores or class indices, so labels cannot be used."
 

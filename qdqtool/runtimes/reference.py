@@ -25,6 +25,7 @@ from qdqtool.graph.quantized.simulate import has_fp4, simulate_fp4
 from qdqtool.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, DType
 from qdqtool.numerics.linear import broadcast_scale
 from qdqtool.runtimes.onnxruntime import OrtOptions, OrtRunner
+from qdqtool.runtimes.plain_weights import with_plain_weights
 from qdqtool.runtimes.runner import Runner
 
 _HALVES = (FLOAT16, BFLOAT16)
@@ -42,7 +43,7 @@ _EXACT_OPS = (
 def reference_runner(model: Model, custom_op_libraries: Sequence[str | os.PathLike[str]] = ()) -> Runner:
     """`model` is not changed. The runner takes and returns the types that the model declares."""
     options = OrtOptions(custom_op_libraries=custom_op_libraries, in_file_order=True)
-    model = simulate_fp4(model) if has_fp4(model) else model
+    model = with_plain_weights(simulate_fp4(model) if has_fp4(model) else model)
     if not any(map(_is_half, model.tensors().values())):
         return OrtRunner(model, options)
     inputs, outputs = (
@@ -74,8 +75,7 @@ def _is_half(tensor: Tensor) -> bool:
     return tensor.dtype is not None and tensor.dtype in _HALVES
 
 
-def _widened(original: Model) -> Model:
-    model = original.copy()
+def _widened(model: Model) -> Model:
     for node in filter(is_quantize, model.nodes()):
         _divide_in_half(model, node)
     nodes = model.nodes()
@@ -94,10 +94,16 @@ def _widened(original: Model) -> Model:
             _keep_types(model, node, halves)
             continue
         _widen_attributes(node)
-        if not node.is_a(*_EXACT_OPS):
+        if not _is_exact(node):
             _round_outputs(model, node, halves)
     model.cleanup()
     return model
+
+
+def _is_exact(node: Node) -> bool:
+    """Whether its result fits 16 bits as it is."""
+    source = node.inputs[0] if node.is_a("Cast") else None
+    return node.is_a(*_EXACT_OPS) or (source is not None and source.dtype == np.int8)
 
 
 def _divide_in_half(model: Model, quantize: Node) -> None:

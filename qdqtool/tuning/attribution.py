@@ -17,7 +17,7 @@ from calib_formats.inputs import Batch
 from qdqtool.notices import Advance
 from qdqtool.numerics.formats import FLOAT32, Array
 from qdqtool.plan import Plan
-from qdqtool.tuning.layer_bench import LayerBench, relative_noise
+from qdqtool.tuning.layer_bench import LayerBench, LocalNoise
 from qdqtool.tuning.units import Unit
 
 _RUNS = 12
@@ -31,11 +31,10 @@ def attribute_noise(
     bench: LayerBench, plan: Plan, units: Sequence[Unit], advance: Advance
 ) -> tuple[dict[Unit, float], dict[str, float]]:
     """The noise that each unit causes in the outputs, and each node's noise in its own result."""
-    random, sums = np.random.default_rng(0), dict[str, Array]()
+    random, own_noise = np.random.default_rng(0), LocalNoise(bench.nodes)
     designs, products = [], []
     for batch, found in zip(bench.batches, bench.errors(plan, [n for unit in units for n in unit.nodes]), strict=True):
-        for name, pair in found.items():
-            sums[name] = sums.get(name, 0) + relative_noise(bench.nodes[name], *pair)
+        own_noise.add(found)
         errors = {name: error for name, (_, error) in found.items()}
         found.clear()
         live = np.array([any(name in errors for name in unit.nodes) for unit in units])
@@ -46,7 +45,7 @@ def attribute_noise(
         usable = np.isfinite(gram[first, second]) | is_one_by_one
         designs.append((signs[first] * signs[second])[usable])
         products.append(np.nan_to_num(gram[first, second], nan=_WORST, posinf=_WORST)[usable])
-    local = {name: float(noise / rows) for name, (noise, rows) in sums.items()}
+    local = own_noise.means()
     guess = np.array([sum(local.get(name, 0) for name in unit.nodes) for unit in units])
     noise = solve_noises(np.concatenate(designs), np.concatenate(products), guess)
     return dict(zip(units, noise.tolist(), strict=True)), local
@@ -67,10 +66,12 @@ def solve_noises(design: Array, products: Array, guess: Array) -> Array:
         return np.asarray(design.T @ products / np.maximum(design.sum(axis=0), 1))
     total = products[(design >= 0).all(axis=1)].mean()
     prior = noise = guess / guess.sum()
-    normal, projected, variance = design.T @ design, design.T @ products / total, 0.01
+    variance = 0.01
     for _ in range(20):
-        precision = variance / (noise + 1 / len(noise)) ** 2
-        noise = np.maximum(np.linalg.solve(normal + np.diag(precision), projected + precision * prior), prior / 20)
+        # Solved for the equations and not for the units, whose number has no limit.
+        spread = (noise + 1 / len(noise)) ** 2 * design
+        pull = np.linalg.solve(spread @ design.T + variance * np.eye(len(design)), products / total - design @ prior)
+        noise = np.maximum(prior + pull @ spread, prior / 20)
         variance = max(float(np.mean(np.square(design @ noise - products / total))), 1e-6)
         prior = guess * np.median(noise[guess > 0] / guess[guess > 0])
     return np.asarray(noise * total)

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from qdqtool.calibration.collect import CollectOptions, collect
 from qdqtool.calibration.read_ahead import read_ahead
 from qdqtool.graph.operators.specs import as_weighted_op
@@ -17,8 +15,9 @@ from qdqtool.reasons import Remedy, Why
 from qdqtool.settings import in_float
 from qdqtool.stats import Stats
 from qdqtool.tuning.budget import Budget, OutOfTime
-from qdqtool.tuning.paired import Gain, paired_gain
-from qdqtool.tuning.planning import Outcome, RemedyUsed, make_plan
+from qdqtool.tuning.paired import paired_gain
+from qdqtool.tuning.planning import Outcome, make_plan
+from qdqtool.tuning.remedies_used import RemedyUsed
 from qdqtool.tuning.self_check import Checked, check
 from qdqtool.tuning.space import Space
 
@@ -53,7 +52,7 @@ def _with_rotations(space: Space, evaluator: Evaluator, budget: Budget) -> tuple
         if changed := _changed_layers(space, other):
             best = best or _plain(space, evaluator)
             tried = _plain(other := _calibrated(other), evaluator)
-            if (gain := _gain(best, tried)).low > 0:
+            if (gain := paired_gain(best.losses, tried.losses)).low > 0:
                 remedy = Remedy[name.upper()]()
                 remedies.append(RemedyUsed(remedy.text, remedy.code, changed, gain.value, 0.0))
                 space, best = other, tried
@@ -88,13 +87,6 @@ def _plain(space: Space, evaluator: Evaluator) -> Checked:
         return check(space, space.candidate(in_float(attention, Why.ATTENTION_UNSURE())).plan, evaluator)
 
 
-def _gain(before: Checked, after: Checked) -> Gain:
-    old, new = (
-        each.verdict.losses if each.verdict and not each.fault else np.full(1, np.inf) for each in (before, after)
-    )
-    return paired_gain(old, new)
-
-
 def _is_better(new: Checked, old: Checked, spaces: tuple[Space, Space], goal: Goal) -> bool:
     """Of two that meet a goal, it is the faster. Else the more accurate, unless only the other meets the goal."""
     met = [not each.fault and all_passed(goal.gates(each.verdict, "it did not run")) for each in (new, old)]
@@ -105,4 +97,4 @@ def _is_better(new: Checked, old: Checked, spaces: tuple[Space, Space], goal: Go
         first, second = (summarize(space.model, each.plan, each.model).estimate for space, each in pairs)
         if first and second and first.milliseconds != second.milliseconds:
             return first.milliseconds < second.milliseconds
-    return _gain(old, new).value > 0
+    return paired_gain(old.losses, new.losses).value > 0

@@ -74,17 +74,18 @@ class Ladder:
     def best_within(self, cost: float, coverage: float, least_gain_db: float) -> Choice:
         """The moves that `cost` and `coverage` can pay for. Each gains at least its share of `least_gain_db`."""
         chosen: dict[Unit, Move] = {}
-        noise = self.noise_with(())
+        noise, spent, lost = self.noise_with(()), 0.0, 0.0
 
         def share(move: Move | None) -> float:
             return max(move.cost / cost, move.lost_coverage / max(coverage, 1e-9)) if move else 0
 
         for move in self._climb(chosen, share):
-            tried, gain = [*(chosen | {move.unit: move}).values()], self._gain(move, chosen)
-            needed_db = least_gain_db * min(max(share(move) - share(chosen.get(move.unit)), 0), 1)
-            is_affordable = cost_of(tried) <= cost and sum(each.lost_coverage for each in tried) <= coverage
-            if is_affordable and noise - gain < noise * 10 ** (-needed_db / 10):
-                chosen[move.unit], noise = move, noise - gain
+            before, gain = chosen.get(move.unit), self._gain(move, chosen)
+            needed_db = least_gain_db * min(max(share(move) - share(before), 0), 1)
+            spending = spent + move.cost - self._cost(move.unit, chosen)
+            losing = lost + move.lost_coverage - (before.lost_coverage if before else 0)
+            if spending <= cost and losing <= coverage and noise - gain < noise * 10 ** (-needed_db / 10):
+                chosen[move.unit], noise, spent, lost = move, noise - gain, spending, losing
         return frozenset(chosen.values())
 
     def _climb(self, chosen: dict[Unit, Move], price: Callable[[Move], float]) -> Iterator[Move]:

@@ -80,11 +80,10 @@ class LayerBench:
 
     def local_noise(self, plan: Plan, names: Collection[str]) -> dict[str, float]:
         """The noise that the plan adds to each node's own result, relative to that result."""
-        sums: dict[str, Array] = {}
+        noise = LocalNoise(self.nodes)
         for found in self.errors(plan, names):
-            for name, pair in found.items():
-                sums[name] = sums.get(name, 0) + relative_noise(self.nodes[name], *pair)
-        return {name: float(noise / rows) for name, (noise, rows) in sums.items()}
+            noise.add(found)
+        return noise.means()
 
     def _open(self, plan: Plan, nodes: Sequence[Node]) -> Runner:
         entries = {node.name: plan.nodes[node.name] for node in nodes}
@@ -116,7 +115,21 @@ class LayerBench:
         return values
 
 
-def relative_noise(node: Node, exact: Array, error: Array) -> Array:
+class LocalNoise:
+    """Sums, batch by batch, the noise in each node's own result."""
+
+    def __init__(self, nodes: Mapping[str, Node]) -> None:
+        self._nodes, self._sums = nodes, dict[str, Array]()
+
+    def add(self, found: Mapping[str, tuple[Array, Array]]) -> None:
+        for name, pair in found.items():
+            self._sums[name] = self._sums.get(name, 0) + _relative_noise(self._nodes[name], *pair)
+
+    def means(self) -> dict[str, float]:
+        return {name: float(noise / rows) for name, (noise, rows) in self._sums.items()}
+
+
+def _relative_noise(node: Node, exact: Array, error: Array) -> Array:
     """The sum over the rows of error energy over signal energy, and their number.
 
     A row counts as no smaller than the median one. So neither a huge first token nor an empty row hides the others.

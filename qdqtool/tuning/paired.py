@@ -8,13 +8,16 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from qdqtool.emission.emit import emit
+from qdqtool.errors import VerificationError
 from qdqtool.graph.outputs import expose
 from qdqtool.measuring.evaluator import Evaluator
+from qdqtool.notices import progress
 from qdqtool.numerics.formats import FLOAT32, Array
+from qdqtool.numerics.intervals import student_95
 from qdqtool.settings import Scoring
 from qdqtool.source import SourceModel
-from qdqtool.tuning.self_check import Checked
 from qdqtool.tuning.space import Space
+from qdqtool.tuning.trials import Trial
 from qdqtool.tuning.witnesses import Witnesses
 
 
@@ -28,13 +31,16 @@ class Gain:
 
 
 class PairedJudge:
-    """Judges by the outputs or, where those are too small or too saturated to tell, by tensors before them."""
+    """Judges by the outputs or, where those are too small or too saturated to tell, by tensors before them.
+
+    In the second case it runs a model of its own, so a trial that loses is never run as it would be delivered.
+    """
 
     def __init__(self, space: Space, evaluator: Evaluator) -> None:
         self._space, self._evaluator = space, evaluator
-        self._wide_losses: WeakKeyDictionary[Checked, Array] = WeakKeyDictionary()
+        self._wide_losses: WeakKeyDictionary[Trial, Array] = WeakKeyDictionary()
 
-    def gain(self, before: Checked, after: Checked) -> Gain:
+    def gain(self, before: Trial, after: Trial) -> Gain:
         return paired_gain(self._losses(before), self._losses(after))
 
     @cached_property
@@ -46,15 +52,22 @@ class PairedJudge:
         source = SourceModel(model, self._space.source.libraries, passes=())
         return Evaluator(source, self._evaluator.batches, Scoring(metric="sqnr", outputs=names))
 
-    def _losses(self, checked: Checked) -> Array:
-        if checked.verdict is None or checked.fault:
-            return np.full(1, np.inf)
+    def _losses(self, trial: Trial) -> Array:
         if self._wide is None:
-            return checked.verdict.losses
-        if checked not in self._wide_losses:
-            model = emit(self._wide.source.original, replace(checked.plan, high_precision="fp32"))
-            self._wide_losses[checked] = self._wide.measure(model, checked.plan.target).losses
-        return self._wide_losses[checked]
+            return trial.checked.losses
+        if trial not in self._wide_losses:
+            self._wide_losses[trial] = _run_in_fp32(trial, self._wide)
+        return self._wide_losses[trial]
+
+
+def _run_in_fp32(trial: Trial, evaluator: Evaluator) -> Array:
+    trial.budget.need(run=1)
+    with progress(trial.title):
+        model = emit(evaluator.source.original, replace(trial.plan, high_precision="fp32"))
+        try:
+            return evaluator.measure(model, trial.plan.target).losses
+        except VerificationError:
+            return np.full(1, np.inf)
 
 
 def paired_gain(before: Array, after: Array) -> Gain:
@@ -66,8 +79,6 @@ def paired_gain(before: Array, after: Array) -> Gain:
     value, freedom = 10 * math.log10(old.mean() / new.mean()), len(old) - 1
     if not freedom:
         return Gain(value, value, value)
-    student = 1.96 + 2.4 / freedom + 4.5 / freedom**2
-    spread = (
-        10 / math.log(10) * student * float(np.std(old / old.mean() - new / new.mean(), ddof=1)) / math.sqrt(len(old))
-    )
+    error = float(np.std(old / old.mean() - new / new.mean(), ddof=1)) / math.sqrt(len(old))
+    spread = 10 / math.log(10) * student_95(freedom) * error
     return Gain(value, value - spread, value + spread)

@@ -28,6 +28,7 @@ class Prices:
         self.costs = TARGETS[space.settings.target].costs(space.settings)
         self.is_four_bit = is_four_bit(space.settings.format)
         self.macs = {name: count_macs(node, space.shapes) or 0 for name, node in self.nodes.items()}
+        self.all_macs = max(sum(self.macs.values()), 1)
 
     def of_unit(self, unit: Unit, entries: Mapping[str, NodePlan]) -> float:
         """The time of its products, and of the kernels that only its form needs. A node with no entry is in FP16."""
@@ -65,7 +66,7 @@ class Prices:
         entry, layer = entries.get(unit.nodes[0]), as_weighted_op(self.nodes[unit.nodes[0]])
         rotated = self._input_values(unit) * (entry.rotation or 0) if entry and layer else 0
         lost = sum(self.macs[name] * self._loss(entries.get(name)) for name in unit.nodes)
-        return 100 * (rotated + lost) / max(sum(self.macs.values()), 1)
+        return 100 * (rotated + lost) / self.all_macs
 
     def _loss(self, entry: NodePlan | None) -> float:
         """In a 4-bit format, each 4 bits more count as a loss, since they are what the user set out to save."""

@@ -28,6 +28,7 @@ _MEASURED_SHARE = 0.98
 """Remedies other than float are tried for the units that cause this much of the noise that has to go."""
 _LEAST_GAIN = 0.93
 """A remedy that leaves more of a unit's noise than this may only have been lucky."""
+_REMEDY_CODES = frozenset(remedy.code for remedy in Remedy)
 
 
 def measure_ladder(
@@ -89,7 +90,7 @@ def changes_of(plan: Plan) -> dict[str, NodeSettings]:
     """The assignment under which placement gives the plan's own forms."""
     changes = {name: NodeSettings(FLOAT, reason=why) for name, why in plan.skipped.items()}
     for name, entry in plan.nodes.items():
-        if entry.reason.code in {remedy.code for remedy in Remedy}:
+        if entry.reason.code in _REMEDY_CODES:
             is_per_token = any(site.per_token for site in entry.sites.values())
             activations = "per-token" if is_per_token else FLOAT if len(entry.sites) == 1 else None
             changes[name] = NodeSettings(entry.format, entry.method, activations=activations, rotation=entry.rotation)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
+import numpy as np
+
 from qdqtool.emission.emit import emit
 from qdqtool.errors import VerificationError
 from qdqtool.graph.model import Model, Node
@@ -17,7 +19,7 @@ from qdqtool.graph.patterns.magnitudes import is_float
 from qdqtool.measuring.evaluator import Evaluator
 from qdqtool.measuring.verdict import Verdict
 from qdqtool.notices import progress
-from qdqtool.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, PRECISIONS
+from qdqtool.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, PRECISIONS, Array
 from qdqtool.placement.fusion import with_unfused_attention
 from qdqtool.plan import Plan
 from qdqtool.reasons import Reason, Why
@@ -49,6 +51,11 @@ class Checked:
         if self.fault or self.verdict is None:
             return -math.inf
         return self.verdict.loss_db if self.verdict.sqnr_db is None else self.verdict.sqnr_db
+
+    @property
+    def losses(self) -> Array:
+        """The verdict's, by which two results are compared. A fault loses to any."""
+        return np.full(1, np.inf) if self.fault or self.verdict is None else self.verdict.losses
 
     @property
     def is_harmed(self) -> bool:

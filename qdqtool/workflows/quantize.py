@@ -36,7 +36,8 @@ from qdqtool.storage.plan_file import arrays_path, read_plan, write_plan
 from qdqtool.targets.table import TARGETS
 from qdqtool.tuning.budget import Budget
 from qdqtool.tuning.folding import try_folded_rotations
-from qdqtool.tuning.planning import Outcome, RemedyUsed, make_plan, why_empty
+from qdqtool.tuning.planning import Outcome, make_plan, why_empty
+from qdqtool.tuning.remedies_used import RemedyUsed
 from qdqtool.tuning.samples import Samples, choose_samples
 from qdqtool.tuning.saved_plan import complete_plan
 from qdqtool.tuning.self_check import POOR_SQNR_DB, Checked, check, least_sqnr, mend

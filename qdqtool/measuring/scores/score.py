@@ -8,8 +8,8 @@ import numpy as np
 
 from qdqtool.measuring.scores.metric import Metric
 from qdqtool.numerics.formats import Array
+from qdqtool.numerics.intervals import Z_95, student_95
 
-Z_95 = 1.959964
 _GROUPS = 256
 
 
@@ -67,8 +67,7 @@ def _jackknife_margin(values: list[float]) -> float:
     """Half the interval, from the scores with each group left out in turn. One sample alone tells nothing."""
     if (freedom := len(values) - 1) < 1 or not np.isfinite(values).all():
         return math.inf
-    student = np.polyval([3.0, 2.56, 2.82, 2.37, Z_95], 1 / freedom)  # its 97.5% quantile, to within 2%
-    return float(student * np.std(values) * math.sqrt(freedom))
+    return float(student_95(freedom) * np.std(values) * math.sqrt(freedom))
 
 
 def _wilson_interval(share: float, trials: float) -> tuple[float, float]:
