@@ -1,4 +1,4 @@
-"""How `quantize -d` grows with ten times the batches, and with ten times the nodes."""
+"""How `quantize -d` grows with ten times the batches, and with ten times the layers, also under a goal."""
 
 import argparse
 import sys

@@ -9,7 +9,7 @@ from qdqtool.graph.model import Model, Node, Tensor, Weight
 from qdqtool.graph.operators.specs import WeightedOp, along
 from qdqtool.graph.patterns.embeddings import table_of, tied_layer
 from qdqtool.graph.quantized.qdq import quantizer_of
-from qdqtool.numerics.formats import FLOAT32, FORMATS, Array
+from qdqtool.numerics.formats import FLOAT32, FORMATS, Array, DType
 from qdqtool.numerics.linear import round_scale_up, round_to
 from qdqtool.plan import Plan
 from qdqtool.targets.table import TARGETS
@@ -17,7 +17,7 @@ from qdqtool.targets.table import TARGETS
 _INT8 = FORMATS["int8"]
 _SHARING_NOISE = 1e-3
 """A layer's codes, which were fitted for the layer, serve its table if their noise is under this share of it."""
-_SAMPLED_ROWS = 256
+_SAMPLED_ROWS = _CHUNK_ROWS = 256
 _ALLOW_ZERO_OPSET = 14
 
 
@@ -63,11 +63,9 @@ class TableWriter:
     def _own(self, table: Weight, node: Node) -> list[Tensor]:
         precision = self.plan.precision_of(node.origins[0])
         if (key := (table, node.graph, precision)) not in self._stored:
-            scale = round_scale_up(np.abs(table.values).max(axis=1) / np.float32(_INT8.qmax), precision)
+            codes, scale = _encoded(table.values, precision)
             self._stored[key] = [
-                self.model.derive(
-                    table, "int8", lambda rows: round_to(rows / scale[:, None], _INT8), dtype=_INT8.dtype
-                ),
+                self.model.constant(f"{table.name}_int8", codes),
                 self.model.constant(f"{table.name}_scale", scale),
                 self.model.constant(f"{table.name}_zero_point", np.zeros(len(scale), _INT8.dtype)),
             ]
@@ -102,3 +100,13 @@ class TableWriter:
             rows = add("Mul", rows, 1 / equalization.reshape(-1))
         assert rows.producer is not None
         rows.producer.outputs[0] = output
+
+
+def _encoded(table: Array, precision: DType) -> tuple[Array, Array]:
+    """The codes, and each row's scale. A few rows at a time, so that the table is never copied."""
+    codes, scales = np.empty(table.shape, _INT8.dtype), np.empty(len(table), FLOAT32)
+    for start in range(0, len(table), _CHUNK_ROWS):
+        part = slice(start, start + _CHUNK_ROWS)
+        scales[part] = round_scale_up(np.abs(table[part]).max(axis=1) / np.float32(_INT8.qmax), precision)
+        codes[part] = round_to(table[part] / scales[part, None], _INT8)
+    return codes, scales

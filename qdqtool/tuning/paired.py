@@ -16,9 +16,13 @@ from qdqtool.numerics.formats import FLOAT32, Array
 from qdqtool.numerics.intervals import student_95
 from qdqtool.settings import Scoring
 from qdqtool.source import SourceModel
+from qdqtool.tuning.samples import first_batches
 from qdqtool.tuning.space import Space
 from qdqtool.tuning.trials import Trial
 from qdqtool.tuning.witnesses import Witnesses
+
+_WIDE_SAMPLES = 16
+"""A wide tensor's noise varies little from one sample to the next."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,8 @@ class PairedJudge:
         model = self._space.model.copy()
         names = tuple(expose(model, model.tensors()[name], np.zeros(0, FLOAT32)) for name in names)
         source = SourceModel(model, self._space.source.libraries, passes=())
-        return Evaluator(source, self._evaluator.batches, Scoring(metric="sqnr", outputs=names))
+        batches = first_batches(self._evaluator.batches, self._space, _WIDE_SAMPLES)
+        return Evaluator(source, batches, Scoring(metric="sqnr", outputs=names))
 
     def _losses(self, trial: Trial) -> Array:
         if self._wide is None:

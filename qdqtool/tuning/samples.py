@@ -6,7 +6,7 @@ from itertools import islice
 
 from calib_formats.dataset import Dataset
 from calib_formats.inputs import Batch
-from calib_formats.samples import batch_axis, join_samples, split_samples
+from calib_formats.samples import batch_axis, count_samples, join_samples, split_samples
 from qdqtool.efforts import EFFORTS
 from qdqtool.errors import InputError
 from qdqtool.measuring.evaluator import Evaluator
@@ -61,6 +61,16 @@ def selection_set(space: Space, whole: bool = False) -> Evaluator | None:
 def kept_batches(space: Space) -> list[Batch]:
     """All the samples in the statistics."""
     return _batches(space, space.stats.samples.values())
+
+
+def first_batches(batches: Iterable[Batch], space: Space, samples: int) -> list[Batch]:
+    """As many batches as it takes to have so many samples."""
+    taken = []
+    for batch in batches:
+        taken.append(batch)
+        if (samples := samples - count_samples(batch, space.source.original.inputs)) <= 0:
+            break
+    return taken
 
 
 def _data_samples(space: Space) -> Iterator[Batch]:
