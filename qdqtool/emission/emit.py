@@ -51,8 +51,9 @@ def emit(prepared: Model, plan: Plan) -> Model:
         finish(model, plan, activations.pair)
     model.cleanup()
     if PRECISIONS[plan.high_precision] != FLOAT32:
+        floored = set(plan.floored)
         for node in model.nodes():
-            if node.name in plan.floored and node.origins[0] not in plan.fp32:
+            if node.name in floored and node.origins[0] not in plan.fp32:
                 add_floor(model, node)
         model.cleanup()
         to_half(model, lambda node: plan.precision_of(node.origins[0]))

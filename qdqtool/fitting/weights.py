@@ -14,6 +14,7 @@ from qdqtool.numerics.rotation import rotate
 from qdqtool.plan import NodePlan, Plan, Quantizer
 from qdqtool.reasons import Step
 from qdqtool.schemes.table import weight_layout
+from qdqtool.schemes.weights import PerBlock
 from qdqtool.stats import ChannelStats
 
 _WORTH_A_BIAS = 0.1
@@ -45,9 +46,14 @@ def search_weight_scales(plan: Plan, context: FitContext, coarse: bool) -> Plan:
             return entry
         seen = [stats.variance for reader in layer.weight_readers if (stats := context.channels_of(reader))]
         variance = None if not seen or entry.rotation else np.mean(seen, axis=0) / _factors(entry) ** 2
-        precision = plan.precision_of(layer.node.origins[0])
-        scale = layout.search_scale(layer, equalized_weight(layer, entry), site, precision, variance)
-        return entry.with_site(layer.weight_index, Step.WEIGHT_SCALES_SEARCHED(), scale=scale)
+        values, precision = equalized_weight(layer, entry), plan.precision_of(layer.node.origins[0])
+        if not seen and isinstance(layout, PerBlock) and site.element.is_integer:
+            # Least squares clips a block's largest weights and shrinks every layer, and no bias can make up for that.
+            scale = layout.search_scale(layer, values, site, precision, None, power=4)
+            numbers = layout.unshrunk(layer, values, replace(site, scale=scale), precision)
+        else:
+            numbers = {"scale": layout.search_scale(layer, values, site, precision, variance)}
+        return entry.with_site(layer.weight_index, Step.WEIGHT_SCALES_SEARCHED(), **numbers)
 
     return _for_each_weight(plan, context, fit)
 

@@ -48,9 +48,9 @@ class PerChannel:
         return _usable(amax / np.float32(site.bounds[1]), precision)
 
     def search_scale(
-        self, layer: WeightedOp, values: Array, site: Quantizer, precision: DType, h: Array | None
+        self, layer: WeightedOp, values: Array, site: Quantizer, precision: DType, h: Array | None, power: int = 2
     ) -> Array:
-        """For each channel or block, the candidate with the least `sum_i h_i (w_i - round(w_i / s) s)^2`.
+        """For each channel or block, the candidate with the least `sum_i h_i |w_i - round(w_i / s) s|^power`.
 
         `h` is the variance of each input channel, which is the diagonal of the layer's Hessian. None weighs all alike.
         """
@@ -68,8 +68,9 @@ class PerChannel:
             for number, scale in enumerate(candidates[:, part]):
                 scaled = rows[part] / scale[:, None]
                 scaled -= round_to(scaled, site.element, *site.bounds)
-                squares = np.einsum("rk,rk->r", scaled * importance, scaled)
-                errors[number, part] = squares * (scale / candidates[0, part]) ** 2
+                roots = scaled ** (power // 2)
+                sums = np.einsum("rk,rk->r", roots * importance, roots)
+                errors[number, part] = sums * (scale / candidates[0, part]) ** power
         return self._arrange(candidates[errors.argmin(axis=0), numbers], layer)
 
     def rounding_error(self, values: Array, site: Quantizer) -> Array:
@@ -139,6 +140,18 @@ class PerBlock(PerChannel):
 
     def minmax_scale(self, layer: WeightedOp, values: Array, site: Quantizer, precision: DType) -> Array:
         return self._arrange(self.storable(_row_scales(_rows(layer, values, site), site, precision), precision), layer)
+
+    def unshrunk(self, layer: WeightedOp, values: Array, site: Quantizer, precision: DType) -> dict[str, Array]:
+        """The site's codes, and scales under which each block's error is at right angles to the block."""
+        assert site.scale is not None
+        codes = round_to(values / broadcast_scale(site.scale, values.shape, site.axis, site.block_size), site.element)
+        rows = _rows(layer, values, site)
+        energy, overlap = (
+            self._arrange(np.einsum("rk,rk->r", rows, each), layer) for each in (rows, _rows(layer, codes, site))
+        )
+        is_usable = (overlap > 0) & (energy > 0) & np.isfinite(energy)
+        scale = np.divide(energy, overlap, out=site.scale.copy(), where=is_usable)
+        return {"codes": codes.astype(site.element.dtype), "scale": self.storable(scale, precision)}
 
     def _arrange(self, scales: Array, layer: WeightedOp) -> Array:
         by_output = scales.reshape(layer.out_channels, -1)
