@@ -18,7 +18,7 @@ BATCH_SIZE = 8
 SENTENCE_LENGTH = 64
 IMAGENET_COLOURS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-SENTENCE_ENCODER = "Xenova/all-MiniLM-L6-v2"
+PUBLISHED_ENCODER, SENTENCE_ENCODER = "Xenova/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
 LANGUAGE_MODEL, LANGUAGE_MODEL_BATCHES = "distilbert/distilgpt2", 8
 DETECTOR, DETECTOR_SIDE, DETECTOR_BATCHES = "facebook/detr-resnet-50", 320, 8
 SPEECH_MODEL, SPEECH_RATE, CLIP_SECONDS = "facebook/wav2vec2-base-960h", 16_000, 2
@@ -144,10 +144,16 @@ def sentiment_classifier(data: Path, folder: Path) -> None:
 
 
 def sentence_encoder(data: Path, folder: Path) -> None:
+    inputs = ("input_ids", "attention_mask")
+    write_data(data, folder, partial(sentence_batches, model_id=SENTENCE_ENCODER, inputs=inputs))
+    write_model(folder, pretrained("TextEncoding", SENTENCE_ENCODER), {"last_hidden_state": ("batch", "sequence")})
+
+
+def published_encoder(data: Path, folder: Path) -> None:
     """The ONNX file as it is published."""
     inputs = ("input_ids", "attention_mask", "token_type_ids")
-    write_data(data, folder, partial(sentence_batches, model_id=SENTENCE_ENCODER, inputs=inputs))
-    shutil.copyfile(huggingface_hub.hf_hub_download(SENTENCE_ENCODER, "onnx/model.onnx"), folder / "model.onnx")
+    write_data(data, folder, partial(sentence_batches, model_id=PUBLISHED_ENCODER, inputs=inputs))
+    shutil.copyfile(huggingface_hub.hf_hub_download(PUBLISHED_ENCODER, "onnx/model.onnx"), folder / "model.onnx")
 
 
 def language_model(data: Path, folder: Path) -> None:
@@ -164,7 +170,8 @@ EXPORTERS = {
     "resnet50": partial(image_classifier, "microsoft/resnet-50", IMAGENET_COLOURS),
     "vit_base": partial(image_classifier, "google/vit-base-patch16-224", ((0.5,) * 3,) * 2),
     "distilbert_sst2": sentiment_classifier,
-    "minilm": sentence_encoder,
+    "minilm": published_encoder,
+    "e5_small": sentence_encoder,
     "distilgpt2": language_model,
     "detr": detector,
     "wav2vec2": speech_model,

@@ -17,6 +17,7 @@ MODELS = {
     "vit_base": ("images", "classes"),
     "distilbert_sst2": ("sentences", "classes"),
     "minilm": ("sentences", "embeddings"),
+    "e5_small": ("sentences", "embeddings"),
     "distilgpt2": ("sentences", "tokens"),
     "detr": ("images", "boxes"),
     "wav2vec2": ("speech", "speech"),

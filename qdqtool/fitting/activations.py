@@ -20,7 +20,7 @@ from qdqtool.fitting.range_search import (
     smoothing_candidates,
 )
 from qdqtool.graph.operators.specs import WeightedOp, along
-from qdqtool.numerics.formats import FLOAT16, FLOAT32, Array, DType, Format
+from qdqtool.numerics.formats import FLOAT32, Array, DType, Format
 from qdqtool.numerics.histogram import Histogram
 from qdqtool.numerics.linear import round_scale_up, smallest_normal
 from qdqtool.plan import Plan, Quantizer
@@ -28,8 +28,6 @@ from qdqtool.reasons import Step, Why
 from qdqtool.stats import ChannelStats, Stats
 
 _AWQ_FLOORS = (0.0, 0.25)
-_FP16_BIAS_LIMIT = 8192
-"""A shift is not used if undoing it would bring a layer's output near FP16's limit."""
 
 
 def search_activations(plan: Plan, context: FitContext) -> Plan:
@@ -69,10 +67,7 @@ def _search(group: Group, plan: Plan, context: FitContext) -> Searched | None:
             shift_price=0 if free.shift else price,
             given=group.equalization,
         )
-        best = ranges.best(allowed)
-        if best.shift is not None and not shift_fits(best.shift, group, plan):
-            best = ranges.best(replace(allowed, shift=False))
-        return ranges, best
+        return ranges, ranges.best(allowed)
 
     ranges, best = search(group, Folding.of(group, plan), price)
     if len((required := group.required).sites) < len(group.sites):
@@ -177,12 +172,10 @@ def searchable_channels(group: Group, context: FitContext) -> ChannelStats | Non
     return channels if channels and len(channels.rows) and all(layer.weight for layer in group.layers) else None
 
 
-def shift_fits(shift: Array, group: Group, plan: Plan) -> bool:
+def shift_fits(shift: Array, group: Group, plan: Plan, channels: ChannelStats) -> bool:
     """Whether the biases that undo a shift stay well inside the float type."""
-    if plan.precision_of(group.sites[0][0].origins[0]) != FLOAT16:
-        return True
-    biases = (layer.bias_for_input_offset(values, shift) for layer, values, _ in _weights(group, plan))
-    return all(np.abs(bias).max() <= _FP16_BIAS_LIMIT for bias in biases)
+    precision = plan.precision_of(group.sites[0][0].origins[0])
+    return WeightError(_weights(group, plan), channels).of_shift(shift, precision) < np.inf
 
 
 def _weights(group: Group, plan: Plan) -> list[tuple[WeightedOp, Array, Quantizer | None]]:

@@ -10,10 +10,11 @@ sample, so it is integrated over a fitted tail, as in Banner et al., "Post train
 
 from collections.abc import Sequence
 
+import ml_dtypes
 import numpy as np
 
 from qdqtool.graph.operators.specs import WeightedOp
-from qdqtool.numerics.formats import FLOAT32, Array, Format
+from qdqtool.numerics.formats import FLOAT32, Array, DType, Format
 from qdqtool.numerics.linear import round_to
 from qdqtool.plan import Quantizer
 from qdqtool.stats import ChannelStats
@@ -21,6 +22,7 @@ from qdqtool.stats import ChannelStats
 _SAMPLED_VALUES = 1 << 16
 _FEWEST_ROWS = 32
 _UNSEEN_WEIGHT = 2
+_BIAS_HEADROOM = 8
 _TAIL_RANK = 4
 """The tail of a channel is taken to start at this rank among the sampled rows."""
 
@@ -118,7 +120,7 @@ class WeightError:
         """How much of an error in each input channel reaches the outputs."""
         self.amax = np.zeros(len(stats.mean))
         """The largest weight on each input channel."""
-        self._samples = []
+        self._samples, self._layers = [], [(layer, values) for layer, values, _ in weights]
         for layer, values, site in weights:
             matrix = layer.to_matrix(values)
             groups, outputs, inputs, volume = matrix.shape
@@ -141,3 +143,15 @@ class WeightError:
             energy = (self.variance / equalization**2).reshape(blocks).sum(axis=3)
             total += repeats * float((steps**2 * energy).sum()) / 12
         return total
+
+    def of_shift(self, shift: Array, precision: DType) -> float:
+        """The squared error of storing the biases that undo a shift, which can be far larger than the outputs.
+
+        It is infinite if they come near the limit of the type.
+        """
+        limits = ml_dtypes.finfo(precision)
+        biases = np.concatenate([layer.bias_for_input_offset(values, shift) for layer, values in self._layers])
+        if not np.abs(biases).max() <= float(limits.max) / _BIAS_HEADROOM:
+            return np.inf
+        # A number's last bit is worth between `eps / 2` and `eps` of it.
+        return float(np.square(biases * float(limits.eps), dtype=np.float64).sum()) / 2 / 12

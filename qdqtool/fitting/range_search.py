@@ -2,7 +2,7 @@
 
 A group quantizes `(x - shift) / factors`, with one of each for each of its C channels. The loss is
 
-    sum_c gain_c * activation_error_c + loss.weights * weight_error
+    sum_c gain_c * activation_error_c + loss.weights * (weight_error + bias_error)
 
 with the terms of `error_model.py`. A residual skip adds 1 to every channel's gain.
 """
@@ -115,7 +115,8 @@ class RangeSearch:
                 found[shifted, index > 0] = min(tried, key=lambda fit: fit.error)
         for (shifted, equalized), fit in found.items():
             price = max(allowed.shift_price * shifted, allowed.equalization_price * equalized)
-            found[shifted, equalized] = replace(fit, error=fit.error + price * self.signal)
+            biases = 0 if fit.shift is None else self.weights.of_shift(fit.shift, self.precision)
+            found[shifted, equalized] = replace(fit, error=fit.error + price * self.signal + self.loss.weights * biases)
         return min(found.items(), key=lambda item: item[1].error / WORTHWHILE ** sum(item[0]))[1]
 
     def error_at(self, scale: float) -> float:

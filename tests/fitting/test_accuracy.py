@@ -9,7 +9,9 @@ from qdqtool.fitting.histogram_methods import entropy
 from qdqtool.numerics.formats import FORMATS
 from qdqtool.numerics.histogram import Histogram
 from qdqtool.reasons import Step
-from tests.support.fitted import correlated, plan_for, uneven
+from qdqtool.tuning.samples import selection_set
+from qdqtool.tuning.self_check import check
+from tests.support.fitted import correlated, plan_for, space_for, uneven
 from tests.support.graphs import C, Net
 from tests.support.judging import model_sqnr, outputs_of, rounded, run_in_reference, weights_of
 from tests.support.rtx import build_with_rtx
@@ -208,3 +210,18 @@ def test_a_poor_result_is_reported_with_the_next_step(caplog):
     assert result.sqnr_db < 10
     assert "The result is poor" in caplog.text
     assert "qdqtool quantize MODEL -d DATA --min-sqnr 25" in caplog.text
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_shift_is_not_used_where_rounding_its_bias_costs_more_than_it_gains(precision):
+    """The inputs are mostly zero, and the weights are of one sign. So `W m` dwarfs the outputs."""
+    net, width = Net(), 4096
+    x = net.input("n", 64, width, make=lambda random, shape: random.random(shape) * (random.random(shape) < 0.05))
+    model = net.model(net.MatMul(x, np.random.default_rng(0).uniform(0.005, 0.01, (width, 32))))
+
+    def measured(precision, shift):
+        space = space_for(model, net.batches(), high_precision=precision, algorithms={"shift": shift})
+        return check(space, space.fit(space.place()), selection_set(space)).sqnr_db
+
+    assert measured("fp32", True) > measured("fp32", False) + 1
+    assert measured(precision, True) > measured(precision, False) - 0.1

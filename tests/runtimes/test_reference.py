@@ -97,6 +97,27 @@ def test_int4_blocks(half):
     assert_as_reference(proto, normal(64, 32, seed=1).astype(half))
 
 
+@pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16, np.float32])
+@pytest.mark.parametrize(
+    ("code", "scales", "layout"),
+    [
+        (np.int8, (), {}),
+        (np.int8, (96,), {"axis": 0}),
+        (np.int8, (64,), {"axis": -1}),
+        (ml_dtypes.int4, (6, 64), {"axis": 0, "block_size": 16}),
+        (ml_dtypes.int4, (96, 2), {"axis": 1, "block_size": 32}),
+        (ml_dtypes.int4, (2, 64), {"axis": 0, "block_size": 64}),
+    ],
+    ids=["one scale", "rows", "columns", "blocks of rows", "blocks of columns", "a short last block"],
+)
+def test_weights_large_enough_to_be_spelt_out(half, code, scales, layout):
+    limits = ml_dtypes.iinfo(code)
+    codes = np.random.default_rng(0).integers(limits.min, limits.max + 1, (96, 64)).astype(code)
+    nodes = [node("DequantizeLinear", ["w", "s"], ["d"], **layout), node("Mul", ["x", "d"], ["y"])]
+    proto = model_of(nodes, half, w=codes, s=np.abs(normal(*scales)).astype(half))
+    assert_as_reference(proto, normal(96, 64, seed=1).astype(half))
+
+
 @HALVES
 def test_bodies_round_too(half):
     def branch(op):

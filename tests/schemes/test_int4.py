@@ -5,6 +5,7 @@ import pytest
 
 from qdqtool import inspect, quantize
 from tests.support.graphs import Net
+from tests.support.judging import model_sqnr, run_in_ort, sqnr
 
 
 def formats_of(result):
@@ -40,3 +41,15 @@ def test_the_search_lifts_the_sensitive_layer_and_few_others():
     result = quantize(model, [{"x": net.makers["x"](random)} for _ in range(8)], format="int4")
     lifted = {layer.node: layer.asked for layer in inspect(result.proto).layers if layer.asked != "int4 weights"}
     assert lifted.keys() == {"block5", "head"} and lifted["block5"] == "int8 weights"
+
+
+def test_without_data_the_weights_do_not_shrink():
+    """The least squared error alone would leave them at 0.99 of their size, in every layer."""
+    net = Net()
+    weight = np.random.default_rng(0).laplace(size=(256, 64)).astype(np.float32)
+    model = net.model(net.MatMul(net.input(256, 256), weight))
+    identity = [{"x": np.eye(256, dtype=np.float32)}]
+    ((rounded,),) = run_in_ort(quantize(model, format="int4", high_precision="fp32").proto, identity)
+    assert np.vdot(rounded, weight) / np.vdot(weight, weight) == pytest.approx(1, abs=0.001)
+    plain = quantize(model, format="int4", effort="fast").proto
+    assert sqnr(weight, rounded) > model_sqnr(model, plain, identity)

@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto
 
 from qdqtool import VerificationError, quantize
-from qdqtool.tuning import self_check
+from qdqtool.measuring.evaluator import Evaluator
 from tests.support import judging
 from tests.support.graphs import C, Net, info, mlp, transformer
 from tests.support.rtx import build_with_rtx
@@ -85,8 +85,8 @@ def test_another_number_of_selected_values_is_no_fault():
 
 @pytest.mark.parametrize(("effort", "fits"), [("fast", 1), ("default", 2)])  # the second is the bolder one
 def test_a_sound_result_is_run_once_for_each_fit(monkeypatch, effort, fits):
-    runs, check = [], self_check.emit
-    monkeypatch.setattr(self_check, "emit", lambda *arguments: runs.append(1) or check(*arguments))
+    runs, measure = [], Evaluator.measure
+    monkeypatch.setattr(Evaluator, "measure", lambda *arguments: runs.append(1) or measure(*arguments))
     net, model = mlp()
     quantize(model, net.batches(), effort=effort)
     assert len(runs) == fits

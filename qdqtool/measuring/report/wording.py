@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 # A header that starts with ">" is aligned to the right.
 OUTPUT_HEADERS = ("output", ">SQNR dB", ">cosine", ">max error", ">worst channel dB", ">agreement")
 _FROM_NUMBER = re.compile(r"(?<=[^\d])\d.*")
-_FOUR_BIT_TYPE = re.compile(r"(fp|int)4\b")
+_FP4_TYPE = re.compile(r"fp4\b")
 _SMALLEST_FAMILY, _MOST_TROUBLES = 4, 6
 
 
@@ -27,8 +27,8 @@ def figure(value: float | None, places: int = 1) -> str:
 
 
 def covered_bits(types: Iterable[str]) -> str:
-    """What coverage counts in a model with these formats or operand types: "8 bits", or "4 or 8 bits"."""
-    return "4 or 8 bits" if any(map(_FOUR_BIT_TYPE.search, types)) else "8 bits"
+    """What coverage counts in a model with these formats or operand types. INT4 computes in FP16, so it never does."""
+    return "4 or 8 bits" if any(map(_FP4_TYPE.search, types)) else "8 bits"
 
 
 def score_lines(score: "Score | None", reason: str | None) -> list[str]:
