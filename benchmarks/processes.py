@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from dataclasses import dataclass
 
@@ -24,16 +25,23 @@ class Usage:
     stdout: str
 
 
-def measure(*command: object) -> Usage:
+def measure(*command: object, limit: float = threading.TIMEOUT_MAX) -> Usage:
+    """It is killed after `limit` seconds."""
     words = list(map(str, command))
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         start = time.perf_counter()
         process = subprocess.Popen(words, stdout=stdout, stderr=stderr)
-        _, status, resources = os.wait4(process.pid, 0)
+        (alarm := threading.Timer(limit, process.kill)).start()
+        try:
+            _, status, resources = os.wait4(process.pid, 0)
+        finally:
+            alarm.cancel()
         seconds = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)
         stdout.seek(0)
         stderr.seek(0)
+        if seconds >= limit:
+            raise TimeoutError(f"{' '.join(words)} took over {limit:g} s")
         if process.returncode:
             raise Failed(f"{' '.join(words)} failed with status {process.returncode}:\n{stderr.read()[-3000:]}")
         unit = 1 if sys.platform == "darwin" else 1024

@@ -50,6 +50,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tools", nargs="+", choices=[*OUR_FLAGS, *PEERS], default=USUAL_TOOLS)
     parser.add_argument("--eval-batches", type=int, metavar="N", help="score on the first N batches; 0 to only time")
     parser.add_argument("--repeat", type=int, default=1, metavar="N", help="take the median of N rounds of all tools")
+    parser.add_argument("--time-limit", type=float, default=3600, metavar="SECONDS", help="for one run of one tool")
     parser.add_argument("--folder", type=Path, default=Path("build/bench"), help="for environments, models and results")
     arguments = parser.parse_args()
     if not (arguments.images or arguments.sentences or arguments.speech or arguments.workload):
@@ -81,19 +82,30 @@ def exported(name: str, data: Path, folder: Path) -> Path:
     return workload
 
 
-def run_tool(tool: str, workload: Path, output: Path, folder: Path) -> Usage | None:
-    """None if the tool fails on this model."""
+def run_tool(tool: str, workload: Path, output: Path, arguments: argparse.Namespace) -> Usage | str:
+    """What it used, or why it made no model."""
     model, data = workload / "model.onnx", workload / "calib"
+    if tool in PEERS:
+        command = (python_of(PEERS[tool], arguments.folder), HERE / "peers.py", tool, model, data, output)
+    else:
+        command = (*QDQTOOL, "quantize", model, "-d", data, "-o", output, *OUR_FLAGS[tool])
     try:
-        if tool in PEERS:
-            usage = measure(python_of(PEERS[tool], folder), HERE / "peers.py", tool, model, data, output)
-        else:
-            usage = measure(*QDQTOOL, "quantize", model, "-d", data, "-o", output, *OUR_FLAGS[tool])
+        usage = measure(*command, limit=arguments.time_limit)
+    except TimeoutError:
+        return f"over {arguments.time_limit:g}"
     except Failed as failure:
         print(failure, file=sys.stderr)
-        return None
+        return "failed"
     print(f"{workload.name}: {tool}, {usage.seconds:.1f} s", file=sys.stderr)
     return usage
+
+
+def accuracy_cells(*command: object) -> dict[str, str]:
+    try:
+        return json.loads(measure(*command).stdout)
+    except Failed as failure:
+        print(failure, file=sys.stderr)
+        return {"SQNR dB": "does not run"}
 
 
 def engine_cells(model: Path, shapes: dict[str, list[int]]) -> dict[str, str]:
@@ -118,7 +130,7 @@ def benchmark(workload: Path, task: str, arguments: argparse.Namespace) -> None:
     outputs = {tool: results / f"{tool}.onnx" for tool in arguments.tools}
     # The tools take turns, so that a slow spell of the machine falls on all of them.
     rounds = [
-        {tool: run_tool(tool, workload, output, arguments.folder) for tool, output in outputs.items()}
+        {tool: run_tool(tool, workload, output, arguments) for tool, output in outputs.items()}
         for _ in range(arguments.repeat)
     ]
     with tempfile.TemporaryDirectory() as float_outputs:
@@ -126,13 +138,15 @@ def benchmark(workload: Path, task: str, arguments: argparse.Namespace) -> None:
         score = (sys.executable, HERE / "score.py", "--task", task, *limit, workload, float_outputs)
         floor, rows = json.loads(measure(*score).stdout), []
         for tool, output in outputs.items():
-            rows.append(row := {"tool": tool if tool in PEERS else f"qdqtool {tool}", "seconds": "failed"})
-            if not all(usages := [each[tool] for each in rounds]):
+            rows.append(row := {"tool": tool if tool in PEERS else f"qdqtool {tool}"})
+            usages = [each[tool] for each in rounds]
+            if problem := next((usage for usage in usages if isinstance(usage, str)), None):
+                row["seconds"] = problem
                 continue
             row["seconds"] = f"{statistics.median(usage.seconds for usage in usages):.1f}"
             row["peak GB"] = f"{statistics.median(usage.peak_gb for usage in usages):.2f}"
             if arguments.eval_batches != 0:
-                row |= json.loads(measure(*score, output).stdout) | engine_cells(output, floor["shapes"])
+                row |= accuracy_cells(*score, output) | engine_cells(output, floor["shapes"])
     print(f"\n{workload.name}: one float pass takes {floor['seconds']:.1f} s\n")
     headers = list(dict.fromkeys(name for row in rows for name in row))
     print_table(headers, [[row.get(name, "") for name in headers] for row in rows])
