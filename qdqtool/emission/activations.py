@@ -79,6 +79,16 @@ class ActivationWriter:
             self.roles |= dict.fromkeys((rows, mixed, self._made[key]), Role.ROTATE)
         return self._made[key]
 
+    def with_width(self, tensor: Tensor, width: int, node: Node) -> Tensor:
+        """`tensor` in the shape that it has, but with a constant for its last axis."""
+        if (key := (tensor, "width", *self._place(node))) not in self._made:
+            model, name = self.model, f"{tensor.name}_fixed"
+            rows = model.add("Shape", [tensor], f"{name}_rows", node, dtype=np.dtype(np.int64), end=-1)
+            last = model.constant(f"{name}_width", np.array([width], np.int64))
+            shape = model.add("Concat", [rows, last], f"{name}_shape", node, axis=0)
+            self._made[key] = model.add("Reshape", [tensor, shape], name, node, allowzero=1)
+        return self._made[key]
+
     def pair(self, tensor: Tensor, site: Quantizer, node: Node) -> Tensor:
         """`tensor` quantized and dequantized for `node`."""
         scale, precision = self.stored_scale(site, node), self.plan.precision_of(node.origins[0])

@@ -36,7 +36,7 @@ def emit(prepared: Model, plan: Plan) -> Model:
     tables = TableWriter(model, plan)
     folded = fold_transforms(model, plan)
     activations = ActivationWriter(model, plan, folded)
-    layers = LayerWriter(model, plan, folded, activations)
+    layers = LayerWriter(prepared, activations)
     for node in model.nodes():
         if node.name in plan.nodes:
             if (layer := as_weighted_op(node)) is not None:

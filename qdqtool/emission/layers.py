@@ -1,24 +1,27 @@
 """Writes a quantized Conv, Gemm or MatMul: its stored weight, its bias and its activation."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
 from qdqtool.emission.activations import ActivationWriter
-from qdqtool.emission.transforms import Folded, Transform
+from qdqtool.emission.transforms import Transform
 from qdqtool.graph.edits import add_to_bias, append, bias_of
 from qdqtool.graph.model import Graph, Model, Node, Tensor, disconnect
 from qdqtool.graph.operators.specs import WeightedOp
+from qdqtool.graph.shapes import with_fixed_width
 from qdqtool.numerics.formats import FLOAT32, Array
 from qdqtool.numerics.rotation import rotate
-from qdqtool.plan import NodePlan, Plan, Quantizer
+from qdqtool.plan import NodePlan, Quantizer
 from qdqtool.schemes.table import weight_layout
 from qdqtool.targets.table import TARGETS
 
 
 class LayerWriter:
-    def __init__(self, model: Model, plan: Plan, folded: Folded, activations: ActivationWriter) -> None:
-        self.model, self.plan, self.folded, self.activations = model, plan, folded, activations
+    def __init__(self, prepared: Model, activations: ActivationWriter) -> None:
+        self.model, self.plan, self.folded = activations.model, activations.plan, activations.folded
+        self.activations, self._fixed_widths = activations, cache(lambda: with_fixed_width(prepared))
         self.parts: dict[Node, tuple[Node, int]] = {}
         """For each part of a split layer, the layer and the part's number."""
         self.dequantizers: list[Node] = []
@@ -31,6 +34,8 @@ class LayerWriter:
         encoded = self._weight(layer, entry)
         data, site = self.activations.transformed(node, layer.data_index), entry.sites.get(layer.data_index)
         data = self.activations.rotated(data, entry.rotation, node) if entry.rotation else data
+        if site is not None and site.element.block_size and layer.data.name not in self._fixed_widths():
+            data = self.activations.with_width(data, layer.in_channels, node)  # or TensorRT cannot cut it into blocks
         node.inputs[layer.data_index] = data if site is None else self.activations.pair(data, site, node)
         if site is not None and site.per_token:
             if (bias := node.input(2)) is not None:

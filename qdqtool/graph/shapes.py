@@ -7,8 +7,10 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from onnx import checker, shape_inference
 
 from qdqtool.graph.evaluate import Shape, evaluate, output_shapes, static_shape
+from qdqtool.graph.files.to_onnx import skeleton
 from qdqtool.graph.model import Graph, Model, Node, Tensor, Weight
 from qdqtool.graph.operators.fused import fused_output_shapes
 from qdqtool.graph.operators.traits import SHAPE_OPS
@@ -44,6 +46,16 @@ def infer_shapes(model: Model, inputs: Mapping[str, Sequence[int]] | None = None
     inference.run(model.graph)
     steps = {steps_key(node): (count,) for node, count in inference.steps.items()}
     return steps | {tensor.name: shape for tensor, shape in inference.shapes.items()}
+
+
+def with_fixed_width(model: Model) -> set[str]:
+    """The tensors whose last axis ONNX's own inference can tell whatever the input shapes. It skips those in bodies."""
+    try:
+        graph = shape_inference.infer_shapes(skeleton(model), data_prop=True).graph
+    except (shape_inference.InferenceError, checker.ValidationError, ValueError):
+        return set()
+    last_axes = {each.name: each.type.tensor_type.shape.dim[-1:] for each in (*graph.input, *graph.value_info)}
+    return {name for name, axes in last_axes.items() if axes and axes[0].dim_value > 0}
 
 
 def steps_key(loop: Node) -> str:

@@ -195,3 +195,15 @@ def test_tensorrt_multiplies_in_fp4(tmp_path):
     built = build_with_rtx(output)
     assert built.sm == 120 and [layer.runs for layer in built.audit.layers] == ["fp4"] * 3
     assert built.audit.coverage == 100
+
+
+def test_tensorrt_takes_an_input_whose_width_a_reshape_leaves_open(tmp_path):
+    """Exporters join attention's heads with `reshape(batch, length, -1)`."""
+    net = Net()
+    heads = net.Transpose(net.input("batch", 4, "length", 32), perm=[0, 2, 1, 3])
+    joined = net.Reshape(heads, net.Concat(net.Shape(heads, end=2), [-1], axis=0))
+    model, batches = net.model(net.MatMul(joined, net.weight(128, 128))), draw(net, 2)
+    output = quantize(model, batches, format="nvfp4", effort="fast", output=tmp_path / "m.onnx").output
+    assert [layer.runs for layer in build_with_rtx(output).audit.layers] == ["fp4"]
+    exclude(output, exclude_op=["MatMul"], strip=(stripped := tmp_path / "stripped.onnx"))
+    assert sqnr(run(model, batches[0]), run(stripped, batches[0])) > 15
