@@ -7,7 +7,7 @@ import numpy as np
 
 from qdqtool.errors import InputError
 from qdqtool.fitting.context import FitContext
-from qdqtool.fitting.error_model import WeightError
+from qdqtool.fitting.error_model import WeightError, shift_error
 from qdqtool.fitting.groups import Group, by_family
 from qdqtool.fitting.histogram_methods import METHODS
 from qdqtool.fitting.kernels import Folding, Searched, shared_scale
@@ -172,10 +172,10 @@ def searchable_channels(group: Group, context: FitContext) -> ChannelStats | Non
     return channels if channels and len(channels.rows) and all(layer.weight for layer in group.layers) else None
 
 
-def shift_fits(shift: Array, group: Group, plan: Plan, channels: ChannelStats) -> bool:
+def shift_fits(shift: Array, group: Group, plan: Plan) -> bool:
     """Whether the biases that undo a shift stay well inside the float type."""
-    precision = plan.precision_of(group.sites[0][0].origins[0])
-    return WeightError(_weights(group, plan), channels).of_shift(shift, precision) < np.inf
+    layers = ((layer, values) for layer, values, _ in _weights(group, plan))
+    return shift_error(layers, shift, plan.precision_of(group.sites[0][0].origins[0])) < np.inf
 
 
 def _weights(group: Group, plan: Plan) -> list[tuple[WeightedOp, Array, Quantizer | None]]:

@@ -8,7 +8,7 @@ Rounding is measured on sampled rows (R, C), or taken as `step^2 / 12` for a wei
 sample, so it is integrated over a fitted tail, as in Banner et al., "Post training 4-bit quantization", 2019.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -120,7 +120,7 @@ class WeightError:
         """How much of an error in each input channel reaches the outputs."""
         self.amax = np.zeros(len(stats.mean))
         """The largest weight on each input channel."""
-        self._samples, self._layers = [], [(layer, values) for layer, values, _ in weights]
+        self.layers, self._samples = [(layer, values) for layer, values, _ in weights], []
         for layer, values, site in weights:
             matrix = layer.to_matrix(values)
             groups, outputs, inputs, volume = matrix.shape
@@ -144,14 +144,15 @@ class WeightError:
             total += repeats * float((steps**2 * energy).sum()) / 12
         return total
 
-    def of_shift(self, shift: Array, precision: DType) -> float:
-        """The squared error of storing the biases that undo a shift, which can be far larger than the outputs.
 
-        It is infinite if they come near the limit of the type.
-        """
-        limits = ml_dtypes.finfo(precision)
-        biases = np.concatenate([layer.bias_for_input_offset(values, shift) for layer, values in self._layers])
-        if not np.abs(biases).max() <= float(limits.max) / _BIAS_HEADROOM:
-            return np.inf
-        # A number's last bit is worth between `eps / 2` and `eps` of it.
-        return float(np.square(biases * float(limits.eps), dtype=np.float64).sum()) / 2 / 12
+def shift_error(layers: Iterable[tuple[WeightedOp, Array]], shift: Array, precision: DType) -> float:
+    """The squared error of storing the biases that undo a shift, which can be far larger than the outputs.
+
+    It is infinite if they come near the limit of the type.
+    """
+    limits = ml_dtypes.finfo(precision)
+    biases = np.concatenate([layer.bias_for_input_offset(values, shift) for layer, values in layers])
+    if not np.abs(biases).max() <= float(limits.max) / _BIAS_HEADROOM:
+        return np.inf
+    # A number's last bit is worth between `eps / 2` and `eps` of it.
+    return float(np.square(biases * float(limits.eps), dtype=np.float64).sum()) / 2 / 12

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qdqtool.fitting.error_model import ActivationError, WeightError
+from qdqtool.fitting.error_model import ActivationError, WeightError, shift_error
 from qdqtool.numerics.formats import FLOAT32, Array, DType, Format
 from qdqtool.numerics.linear import round_scale_up, round_to
 from qdqtool.reasons import Reason, Step
@@ -115,7 +115,7 @@ class RangeSearch:
                 found[shifted, index > 0] = min(tried, key=lambda fit: fit.error)
         for (shifted, equalized), fit in found.items():
             price = max(allowed.shift_price * shifted, allowed.equalization_price * equalized)
-            biases = 0 if fit.shift is None else self.weights.of_shift(fit.shift, self.precision)
+            biases = 0 if fit.shift is None else shift_error(self.weights.layers, fit.shift, self.precision)
             found[shifted, equalized] = replace(fit, error=fit.error + price * self.signal + self.loss.weights * biases)
         return min(found.items(), key=lambda item: item[1].error / WORTHWHILE ** sum(item[0]))[1]
 

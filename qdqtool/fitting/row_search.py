@@ -50,7 +50,7 @@ def search_rows(plan: Plan, context: FitContext) -> Plan:
         shift, f, step = min(
             options, key=lambda o: rows.error(*o[:2]) / WORTHWHILE ** sum(a is not None for a in o[:2])
         )
-        if shift is not None and not shift_fits(shift, group, plan, stats):
+        if shift is not None and not shift_fits(shift, group, plan):
             shift, f, step = min(options[: len(factors) + 1], key=lambda option: rows.error(*option[:2]))
         steps = (step, None if shift is None else Step.SHIFTED(), Step.ROTATED(block=block) if block else None)
         scale = rows.static_amax(shift, f) / site.element.qmax or 1
