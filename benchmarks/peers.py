@@ -1,7 +1,7 @@
 """Quantizes a model with one peer, in settings for TensorRT. Runs in that peer's environment.
 
-`ort`, `modelopt` and `nncf` are as their makers document them. The others are the strongest settings known to us that
-TensorRT accepts: symmetric, for the layers alone, and with attention in float where the tool can leave it so.
+`modelopt-tuned`, `quark` and `aimet` have the strongest settings known to us that TensorRT accepts: symmetric, for the
+layers alone, and with attention in float. The others are as their makers document them.
 """
 
 import argparse
@@ -69,7 +69,7 @@ def ort_static(method: str, model: Path, files: list[Path], output: Path) -> Non
         per_channel=True,
         activation_type=quantization.QuantType.QInt8,
         weight_type=quantization.QuantType.QInt8,
-        extra_options=symmetric | extras | {"MatMulConstBOnly": method != "MinMax"},
+        extra_options=symmetric | extras,
     )
 
 
@@ -83,7 +83,9 @@ def ort_int4(model: Path, files: list[Path], output: Path) -> None:
     onnx.save(tool.model.model, output)
 
 
-def modelopt(mode: str, method: str, model: Path, files: list[Path], output: Path, **options: object) -> None:
+def modelopt(
+    mode: str, method: str, rest: str, model: Path, files: list[Path], output: Path, **options: object
+) -> None:
     from modelopt.onnx import quantization
 
     shapes = [name + ":" + "x".join(map(str, array.shape)) for name, array in read_batch(files[0]).items()]
@@ -92,7 +94,7 @@ def modelopt(mode: str, method: str, model: Path, files: list[Path], output: Pat
             shutil.copy(model, scratch),
             output_path=str(output),
             quantize_mode=mode,
-            high_precision_dtype="fp32",
+            high_precision_dtype=rest,
             calibration_method=method,
             calibration_eps=["cpu"],
             calibration_shapes=",".join(shapes),
@@ -152,9 +154,9 @@ PEERS = {
     "ort": partial(ort_static, "MinMax"),
     "ort-percentile": partial(ort_static, "Percentile"),
     "ort-int4": ort_int4,
-    "modelopt": partial(modelopt, "int8", "entropy"),
-    "modelopt-tuned": partial(modelopt, "int8", "max", op_types_to_quantize=HEAVY_OPS, disable_mha_qdq=True),
-    "modelopt-fp8": partial(modelopt, "fp8", "max"),
+    "modelopt": partial(modelopt, "int8", "entropy", "fp32"),
+    "modelopt-tuned": partial(modelopt, "int8", "max", "fp16", op_types_to_quantize=HEAVY_OPS, disable_mha_qdq=True),
+    "modelopt-fp8": partial(modelopt, "fp8", "max", "fp32"),
     "nncf": nncf_default,
     "quark": quark,
     "aimet": aimet,
