@@ -1,14 +1,22 @@
 import json
 from dataclasses import dataclass
+from importlib import import_module
+from pkgutil import walk_packages
 
 import pytest
 from click.testing import CliRunner
 from hypothesis import settings
 
+import qdqtool
 from qdqtool.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+# qdqtool loads its modules on first use. One that loaded while a test had patched a name would keep the patch.
+for module in walk_packages(qdqtool.__path__, "qdqtool."):
+    if module.name != "qdqtool.__main__":
+        import_module(module.name)
 
 
 @dataclass
