@@ -1,4 +1,4 @@
-"""Exports one benchmark model with its calibration and evaluation batches. Runs in the peers' environment."""
+"""Exports one benchmark model with its calibration and evaluation batches. Runs in an environment of its own."""
 
 import argparse
 import csv

@@ -77,7 +77,7 @@ def exported(name: str, data: Path, folder: Path) -> Path:
     if not stamp.exists() or stamp.read_text() != str(data.resolve()):
         for stale in workload.glob("*/*.npz"):
             stale.unlink()
-        measure(python_of("peers", folder), HERE / "export.py", name, data, workload)
+        measure(python_of("export", folder), HERE / "export.py", name, data, workload)
         stamp.write_text(str(data.resolve()))
     return workload
 
