@@ -94,7 +94,7 @@ class Why(ReasonCode):
     ATTENTION_NO_READER = _FUSED + "{format} fuses only if an {format} layer follows"
     ATTENTION_UNTRIED = _FUSED + "INT8 is used only after a trial, which --effort fast leaves out"
     ATTENTION_UNSURE = _FUSED + "the model has no accuracy to spare, or the search had no time to try it"
-    ATTENTION_COST = _FUSED + "8 bits would cost {cost_db:.1f} dB"
+    ATTENTION_COST = _FUSED + "8 bits could cost {cost_db:.1f} dB"
     ATTENTION_PARTIAL = _FUSED + "8 bits need a range for each of Q, K, V and P, and one had none"
 
     KEEP_FP32 = "as --keep-fp32 asks"

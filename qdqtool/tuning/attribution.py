@@ -17,6 +17,7 @@ from calib_formats.inputs import Batch
 from qdqtool.notices import Advance
 from qdqtool.numerics.formats import FLOAT32, Array
 from qdqtool.plan import Plan
+from qdqtool.tuning.gauge import Gauge
 from qdqtool.tuning.layer_bench import LayerBench, LocalNoise
 from qdqtool.tuning.units import Unit
 
@@ -87,7 +88,7 @@ def _gram(
     advance: Advance,
 ) -> Array:
     """`d_a . d_b` for every two runs, as at full amplitude."""
-    exact, gram = bench.run(batch, {}), np.zeros((0, 0))
+    gauge, gram = Gauge(bench.witnesses, batch, bench.run(batch, {})), np.zeros((0, 0))
     for amplitude in amplitudes if len(signs) else ():
         changes = []
         for row in (signs * amplitude).astype(FLOAT32):
@@ -97,7 +98,7 @@ def _gram(
                 for n in unit.nodes
                 if sign and n in errors
             }
-            changes.append(bench.witnesses.change(batch, exact, bench.run(batch, added)) / np.float32(amplitude))
+            changes.append(gauge.change(bench.run(batch, added)) / np.float32(amplitude))
             advance("")
         with np.errstate(invalid="ignore", over="ignore"):
             gram = (stacked := np.stack(changes)) @ stacked.T

@@ -144,7 +144,7 @@ class _Planner:
         elif self._can_afford(tried := best.of(fused, "Trying attention in 8 bits")):
             self.best = tried
         else:
-            cost_db = -self._judge.gain(best, tried).value
+            cost_db = -self._judge.gain(best, tried).low
             self._explain_attention(dict.fromkeys(self.attention, Why.ATTENTION_COST(cost_db=cost_db)))
 
     def try_refining(self) -> None:

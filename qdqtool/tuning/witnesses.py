@@ -1,12 +1,7 @@
 """The tensors in which a change of the model is best seen: wide ones, from before any Softmax, TopK or ArgMax."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
-import numpy as np
-
-from calib_formats.inputs import Batch
 from qdqtool.graph.model import Tensor
 from qdqtool.graph.operators.specs import MATMUL_LIKE_OPS, as_weighted_op
 from qdqtool.graph.operators.traits import LAYOUT_OPS, SHAPE_OPS
@@ -15,7 +10,6 @@ from qdqtool.graph.patterns.magnitudes import is_float
 from qdqtool.measuring.evaluator import Evaluator
 from qdqtool.measuring.outputs.roles import Role
 from qdqtool.measuring.scores.tokens import Tokens
-from qdqtool.numerics.formats import FLOAT32, Array
 from qdqtool.tuning.space import Space
 
 _WIDE = 256
@@ -58,30 +52,6 @@ class Witnesses:
             return (self.wide,)
         is_squashed = any(role.last_operator in _SATURATING_OPS and not role.index for role in self.roles.values())
         return tuple(self.roles) if is_squashed and not self.is_of_tokens else ()
-
-    @np.errstate(over="ignore", invalid="ignore")
-    def change(self, batch: Batch, exact: Mapping[str, Any], moved: Mapping[str, Any]) -> Array:
-        """A vector whose squared length is the relative noise in these tensors, or the KL divergence of tokens."""
-        parts = [np.zeros(1, FLOAT32)]
-        for name, weight in self.weights.items():
-            before, after, role = exact[name], moved[name], self.roles.get(name)
-            if role is not None and role.index:
-                before, after = role.take(exact), role.take(moved)
-            if before.shape != after.shape or not before.size:
-                continue
-            if role and (real := role.real(batch, exact)) is not None and real.shape == before.shape[:2]:
-                before, after = before[real], after[real]
-            is_finite = np.isfinite(before)
-            difference = np.where(is_finite, after - before, 0).astype(FLOAT32)
-            if self.is_of_tokens and role is not None:
-                odds = np.exp(before - before.max(axis=-1, keepdims=True))
-                odds /= odds.sum(axis=-1, keepdims=True)
-                difference = (difference - (odds * difference).sum(axis=-1, keepdims=True)) * np.sqrt(odds)
-                energy = 2 * odds.size / odds.shape[-1]
-            else:
-                energy = float(np.var(before[is_finite], dtype=np.float64) * before.size) or 1.0
-            parts.append(difference.ravel().astype(FLOAT32) * np.float32(math.sqrt(weight / energy)))
-        return np.concatenate(parts)
 
 
 def _smooth_sources(output: Tensor, role: Role) -> list[Tensor]:
