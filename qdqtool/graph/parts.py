@@ -12,13 +12,19 @@ from qdqtool.graph.outputs import expose
 from qdqtool.numerics.formats import FLOAT32
 
 
+def show(prepared: Model, names: Collection[str]) -> tuple[Model, dict[str, str]]:
+    """A copy that returns what these nodes read and write, and the output that holds each of those tensors."""
+    model = prepared.copy()
+    nodes = [node for node in model.graph.walk() if node.name in names]
+    shown = _exposed(model, (tensor for node in nodes for tensor in (*computed_inputs(node), node.outputs[0])))
+    return model, shown
+
+
 @dataclass(frozen=True)
 class Tapped:
-    """A float model that shows what some nodes read and write, and adds an input of its own to each one's result."""
+    """A float model that adds an input of its own to the results of some nodes."""
 
     model: Model
-    shown: dict[str, str]
-    """The output that holds each tensor, by its name in the untapped model. It is empty in a branch not taken."""
     errors: dict[str, str]
     """The input that is added to each node's result."""
     watched: dict[str, str]
@@ -26,17 +32,13 @@ class Tapped:
 
 
 def tap(prepared: Model, names: Collection[str], watched: Collection[str]) -> Tapped:
-    model, idle = prepared.copy(), np.zeros(0, FLOAT32)
-    nodes, errors = [node for node in model.graph.walk() if node.name in names], {}
-    shown = {t.name: expose(model, t, idle) for t in dict.fromkeys(t for node in nodes for t in computed_inputs(node))}
-    for node in nodes:
+    model, errors = prepared.copy(), {}
+    for node in [node for node in model.graph.walk() if node.name in names]:
         inner, outer = model.detach_output(node, "exact")
         model.graph.inputs.append(error := _input(model.tensor_names.fresh(f"{outer.name}_error")))
         model.add("Add", [inner, error], outer.name, node, output=outer)
-        errors[node.name], shown[outer.name] = error.name, expose(model, inner, idle)
-    seen = {name: expose(model, tensor, idle) for name, tensor in model.tensors().items() if name in watched}
-    model.cleanup()
-    return Tapped(model, shown, errors, seen)
+        errors[node.name] = error.name
+    return Tapped(model, errors, _exposed(model, (t for name, t in model.tensors().items() if name in watched)))
 
 
 def isolate(prepared: Model, nodes: Iterable[Node]) -> Model:
@@ -62,6 +64,13 @@ def output_of(node: Node) -> str:
 
 def computed_inputs(node: Node) -> list[Tensor]:
     return [tensor for tensor in node.inputs if tensor.name and not isinstance(tensor, Weight)]
+
+
+def _exposed(model: Model, tensors: Iterable[Tensor]) -> dict[str, str]:
+    """The new output that holds each tensor. It is empty in a branch not taken."""
+    outputs = {tensor.name: expose(model, tensor, np.zeros(0, FLOAT32)) for tensor in dict.fromkeys(tensors)}
+    model.cleanup()
+    return outputs
 
 
 def _input(name: str) -> Value:

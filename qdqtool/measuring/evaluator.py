@@ -1,7 +1,5 @@
 """The one verdict on a quantized model: which outputs count, and how far they are from the user's own model."""
 
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,12 +20,13 @@ from qdqtool.measuring.outputs.caches import find_caches, without_outputs
 from qdqtool.measuring.outputs.parts import parse_part
 from qdqtool.measuring.outputs.roles import tensors_of
 from qdqtool.measuring.verdict import Verdict
-from qdqtool.numerics.formats import BFLOAT16, FLOAT16, Array
+from qdqtool.numerics.formats import BFLOAT16, FLOAT16
 from qdqtool.runtimes.onnxruntime import OrtOptions, OrtRunner
 from qdqtool.runtimes.reference import reference_runner
 from qdqtool.runtimes.runner import Runner
 from qdqtool.settings import Scoring
 from qdqtool.source import SourceModel
+from qdqtool.storage.scratch import Scratch
 from qdqtool.targets.table import TARGETS
 
 _RUNNABLE_OPSET = 7
@@ -96,23 +95,18 @@ class Evaluator:
 
 
 class _StoredOutputs:
-    """Outputs kept on disk, since those of a language model soon outgrow the model itself."""
+    """Each batch's outputs, kept on disk."""
 
     def __init__(self, results: Iterable[dict[str, object]]) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._counts: list[dict[str, int | None]] = []
-        """The tensors in each sequence. None for a plain tensor."""
-        for outputs in results:
-            tensors = {name: tensors_of(value) for name, value in outputs.items()}
-            self._counts.append({k: None if isinstance(outputs[k], np.ndarray) else len(v) for k, v in tensors.items()})
-            for array in (array for arrays in tensors.values() for array in arrays):
-                np.save(self._file, storable(array), allow_pickle=False)
+        self._scratch = Scratch()
+        self._places = [{name: self._put(value) for name, value in outputs.items()} for outputs in results]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        self._file.seek(0)
-        for counts in self._counts:
-            yield {name: self._load() if n is None else [self._load() for _ in range(n)] for name, n in counts.items()}
+        get = self._scratch.get
+        for places in self._places:
+            yield {name: get(at) if isinstance(at, int) else list(map(get, at)) for name, at in places.items()}
 
-    def _load(self) -> Array:
-        return np.asarray(np.load(self._file, allow_pickle=False))
+    def _put(self, value: object) -> int | list[int]:
+        """The place of a tensor, or the places of a sequence."""
+        places = [self._scratch.put(storable(array)) for array in tensors_of(value)]
+        return places[0] if isinstance(value, np.ndarray) else places

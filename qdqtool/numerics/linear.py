@@ -8,6 +8,7 @@ from qdqtool.errors import InputError
 from qdqtool.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Format, format_named
 
 _FP32_MANTISSA_BITS = 23
+_PIECE = 1 << 17
 
 
 def quantize(x: ArrayLike, scale: ArrayLike, format: str = "int8", axis: int | None = None) -> Array:
@@ -59,6 +60,20 @@ def round_to(scaled: Array, format: Format, qmin: float | None = None, qmax: flo
     exponent = np.asarray(np.maximum(magnitude, np.float32(limits.smallest_normal))).view(np.uint32) & 0x7F800000
     large = np.asarray(exponent + np.uint32((_FP32_MANTISSA_BITS - limits.nmant) << _FP32_MANTISSA_BITS)).view(FLOAT32)
     return np.asarray(np.copysign((magnitude + large) - large, clipped))
+
+
+def round_quotient(values: Array, scale: Array, format: Format, bounds: tuple[float, float], dtype: DType) -> Array:
+    """`round_to` of `values / scale`, as `dtype`. It goes piece by piece, so that a weight is never copied whole."""
+    codes = np.empty_like(values, dtype)
+    with np.nditer(
+        [values, scale, codes],
+        ["external_loop", "buffered", "zerosize_ok"],
+        [["readonly"], ["readonly"], ["writeonly"]],
+        buffersize=_PIECE,
+    ) as pieces:
+        for piece, divisor, out in pieces:
+            out[...] = round_to(piece / divisor, format, *bounds)
+    return codes
 
 
 def smallest_normal(dtype: DType) -> float:

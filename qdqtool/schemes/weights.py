@@ -9,7 +9,7 @@ from qdqtool.graph.evaluate import Shape
 from qdqtool.graph.model import Model, Node, Tensor, Weight
 from qdqtool.graph.operators.specs import WeightedOp
 from qdqtool.numerics.formats import FLOAT32, Array, DType
-from qdqtool.numerics.linear import broadcast_scale, round_scale_up, round_to, smallest_normal
+from qdqtool.numerics.linear import broadcast_scale, round_quotient, round_scale_up, round_to, smallest_normal
 from qdqtool.plan import Quantizer
 from qdqtool.reasons import Reason, Why
 from qdqtool.settings import BLOCK_SIZES
@@ -79,13 +79,14 @@ class PerChannel:
             return np.asarray(values - self.decode(site))
         assert site.scale is not None
         scale = broadcast_scale(site.scale, values.shape, site.axis, site.block_size)
-        codes = round_to(values / scale, site.element, *site.bounds)
+        codes = round_quotient(values, scale, site.element, site.bounds, FLOAT32)
         return np.subtract(values, np.multiply(codes, scale, out=codes), out=codes)
 
     def decode(self, site: Quantizer) -> Array:
         """The float weight that a site's codes stand for."""
         assert site.codes is not None and site.scale is not None
-        return site.codes.astype(FLOAT32) * broadcast_scale(site.scale, site.codes.shape, site.axis, site.block_size)
+        values = site.codes.astype(FLOAT32)
+        return np.multiply(values, broadcast_scale(site.scale, values.shape, site.axis, site.block_size), out=values)
 
     def encode(self, layer: WeightedOp, weight: Weight, site: Quantizer, precision: DType, factors: Array) -> Quantizer:
         """The site with the codes and scales to store, after the output channels have taken `factors`."""
@@ -99,7 +100,7 @@ class PerChannel:
         if site.codes is not None and is_close.all():
             return replace(site, scale=stored)
         divisor = broadcast_scale(np.where(is_close, scale, stored), weight.shape, site.axis, site.block_size)
-        codes = round_to(weight.values / divisor, site.element, *site.bounds).astype(site.element.dtype)
+        codes = round_quotient(weight.values, divisor, site.element, site.bounds, site.element.dtype)
         return replace(site, scale=stored, codes=codes)
 
     def store(self, model: Model, name: str, site: Quantizer) -> list[Tensor]:

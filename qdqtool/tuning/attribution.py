@@ -9,14 +9,16 @@ unrelated, hence nearly orthogonal, and each pair of runs gives an equation for 
 So 12 runs on each of 4 batches give 264 equations, however many layers there are. A few units are run one by one.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from calib_formats.inputs import Batch
 from qdqtool.notices import Advance
 from qdqtool.numerics.formats import FLOAT32, Array
 from qdqtool.plan import Plan
+from qdqtool.storage.scratch import Scratch
 from qdqtool.tuning.gauge import Gauge
 from qdqtool.tuning.layer_bench import LayerBench, LocalNoise
 from qdqtool.tuning.units import Unit
@@ -27,26 +29,24 @@ _AMPLITUDES = (0.25, 0.01)
 _WORST = 1e6
 """Stands in for the noise of a unit that makes NaN."""
 
+_Errors = Mapping[str, Array]
+"""What is added to the result of each node."""
+_Run = Callable[[_Errors], Mapping[str, Any]]
+
 
 def attribute_noise(
     bench: LayerBench, plan: Plan, units: Sequence[Unit], advance: Advance
 ) -> tuple[dict[Unit, float], dict[str, float]]:
     """The noise that each unit causes in the outputs, and each node's noise in its own result."""
-    random, own_noise = np.random.default_rng(0), LocalNoise(bench.nodes)
-    designs, products = [], []
-    for batch, found in zip(bench.batches, bench.errors(plan, [n for unit in units for n in unit.nodes]), strict=True):
-        own_noise.add(found)
-        errors = {name: error for name, (_, error) in found.items()}
-        found.clear()
-        live = np.array([any(name in errors for name in unit.nodes) for unit in units])
-        is_one_by_one = live.sum() <= _RUNS
-        signs = np.eye(len(units))[live] if is_one_by_one else random.choice([-1.0, 1.0], (_RUNS, len(units))) * live
-        gram = _gram(bench, batch, units, errors, signs, (1.0,) if is_one_by_one else _AMPLITUDES, advance)
-        first, second = np.diag_indices(len(signs)) if is_one_by_one else np.triu_indices(len(signs))
-        usable = np.isfinite(gram[first, second]) | is_one_by_one
-        designs.append((signs[first] * signs[second])[usable])
-        products.append(np.nan_to_num(gram[first, second], nan=_WORST, posinf=_WORST)[usable])
-    local = own_noise.means()
+    local, places = _store_errors(bench, plan, [name for unit in units for name in unit.nodes], scratch := Scratch())
+    random, designs, products = np.random.default_rng(0), [], []
+    with bench.tapped() as run:
+        for batch, found in zip(bench.batches, places, strict=True):
+            errors = [{name: scratch.get(found[name]) for name in unit.nodes if name in found} for unit in units]
+            gauge = Gauge(bench.witnesses, batch, run(batch, {}))
+            design, product = _equations(partial(run, batch), gauge, errors, random, advance)
+            designs.append(design)
+            products.append(product)
     guess = np.array([sum(local.get(name, 0) for name in unit.nodes) for unit in units])
     noise = solve_noises(np.concatenate(designs), np.concatenate(products), guess)
     return dict(zip(units, noise.tolist(), strict=True)), local
@@ -78,27 +78,41 @@ def solve_noises(design: Array, products: Array, guess: Array) -> Array:
     return np.asarray(noise * total)
 
 
+def _store_errors(
+    bench: LayerBench, plan: Plan, names: Sequence[str], scratch: Scratch
+) -> tuple[dict[str, float], list[dict[str, int]]]:
+    """Each node's noise in its own result, and for each batch the places of the nodes' errors."""
+    noise, places = LocalNoise(bench.nodes), [dict[str, int]() for _ in bench.batches]
+    for number, name, exact, error in bench.errors(plan, names):
+        noise.add(name, exact, error)
+        places[number][name] = scratch.put(error)
+    return noise.means(), places
+
+
+def _equations(
+    run: _Run, gauge: Gauge, errors: Sequence[_Errors], random: np.random.Generator, advance: Advance
+) -> tuple[Array, Array]:
+    """What one batch tells: the factors of the units' noises in each equation, and the products that they sum to."""
+    live = np.array(list(map(bool, errors)))
+    is_one_by_one = live.sum() <= _RUNS
+    signs = np.eye(len(live))[live] if is_one_by_one else random.choice([-1.0, 1.0], (_RUNS, len(live))) * live
+    gram = _gram(run, gauge, errors, signs, (1.0,) if is_one_by_one else _AMPLITUDES, advance)
+    first, second = np.diag_indices(len(signs)) if is_one_by_one else np.triu_indices(len(signs))
+    usable = np.isfinite(gram[first, second]) | is_one_by_one
+    return (signs[first] * signs[second])[usable], np.nan_to_num(gram[first, second], nan=_WORST, posinf=_WORST)[usable]
+
+
 def _gram(
-    bench: LayerBench,
-    batch: Batch,
-    units: Sequence[Unit],
-    errors: Mapping[str, Array],
-    signs: Array,
-    amplitudes: Sequence[float],
-    advance: Advance,
+    run: _Run, gauge: Gauge, errors: Sequence[_Errors], signs: Array, amplitudes: Sequence[float], advance: Advance
 ) -> Array:
     """`d_a . d_b` for every two runs, as at full amplitude."""
-    gauge, gram = Gauge(bench.witnesses, batch, bench.run(batch, {})), np.zeros((0, 0))
+    gram = np.zeros((0, 0))
     for amplitude in amplitudes if len(signs) else ():
         changes = []
         for row in (signs * amplitude).astype(FLOAT32):
-            added = {
-                n: errors[n] * sign
-                for unit, sign in zip(units, row, strict=True)
-                for n in unit.nodes
-                if sign and n in errors
-            }
-            changes.append(gauge.change(bench.run(batch, added)) / np.float32(amplitude))
+            pairs = zip(errors, row, strict=True)
+            added = {name: error * sign for unit, sign in pairs if sign for name, error in unit.items()}
+            changes.append(gauge.change(run(added)) / np.float32(amplitude))
             advance("")
         with np.errstate(invalid="ignore", over="ignore"):
             gram = (stacked := np.stack(changes)) @ stacked.T

@@ -30,7 +30,7 @@ class _Part:
     @np.errstate(over="ignore", invalid="ignore")
     def __init__(self, witnesses: Witnesses, name: str, batch: Batch, exact: Mapping[str, Any]) -> None:
         self._name, self._role = name, witnesses.roles.get(name)
-        whole, real = self._take(exact), self._role and self._role.real(batch, exact)
+        whole, real = self._take(exact), self._role.real(batch, exact) if self._role else None
         self._shape = whole.shape
         self._real = real if real is not None and real.shape == whole.shape[:2] else ...
         self._exact = values = whole[self._real].astype(FLOAT32)

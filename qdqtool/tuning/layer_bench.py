@@ -1,28 +1,26 @@
 """Runs quantized layers alone, on activations that the float model made once. A trial then costs no whole model."""
 
-import math
-import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import islice
 from typing import Any
 
 import numpy as np
-from typing_extensions import Self
 
 from calib_formats.inputs import Batch
 from calib_formats.samples import join_samples, split_samples
 from qdqtool.emission.emit import emit
 from qdqtool.graph.model import Node
 from qdqtool.graph.operators.specs import as_weighted_op
-from qdqtool.graph.parts import computed_inputs, isolate, output_of, tap
+from qdqtool.graph.parts import computed_inputs, isolate, output_of, show, tap
 from qdqtool.measuring.evaluator import Evaluator
 from qdqtool.numerics.formats import FLOAT32, Array
 from qdqtool.plan import OUTPUT, Plan
 from qdqtool.runtimes.reference import reference_runner
 from qdqtool.runtimes.runner import Runner
+from qdqtool.storage.scratch import Scratch
 from qdqtool.tuning.space import Space
 from qdqtool.tuning.witnesses import Witnesses
 
@@ -32,57 +30,55 @@ _CACHE_BYTES = 512 << 20
 _MOST_BATCHES = 4
 
 
+TappedRun = Callable[[Batch, Mapping[str, Array]], dict[str, Any]]
+"""Gives the float model's outputs for a batch, with errors added to the results of the nodes that they name."""
+
+
 class LayerBench:
-    """A context manager, which holds a session of the tapped float model and a temporary file of activations."""
+    """Keeps on disk what the nodes `names` read and write. It holds a session only while that is in use."""
 
     def __init__(self, space: Space, names: Collection[str], evaluator: Evaluator) -> None:
         self.witnesses = Witnesses(space, evaluator)
         self.space, self.nodes = space, {name: node for name, node in space.model.by_name().items() if name in names}
-        self.tapped, self._resources = tap(space.source.head(space.model), names, self.witnesses.weights), ExitStack()
-        self._runner = self._resources.enter_context(space.source.open_float(self.tapped.model))
-        self._file = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self.batches: list[Batch] = []
-        self._offsets: list[dict[str, int]] = []
-        for batch in islice(self._small(evaluator.batches), _MOST_BATCHES):
-            self._cache(batch)
-            if self._file.tell() * (1 + 1 / len(self.batches)) > _CACHE_BYTES:
-                break
+        self._scratch, self._places = Scratch(), list[dict[str, int]]()
+        model, shown = show(space.source.head(space.model), names)
+        with space.source.open_float(model) as runner:
+            for batch in islice(self._small(evaluator.batches, shown), _MOST_BATCHES):
+                self._cache(batch, runner.run(batch), shown)
+                if self._scratch.size_bytes * (1 + 1 / len(self.batches)) > _CACHE_BYTES:
+                    break
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._resources.close()
-
-    def run(self, batch: Batch, errors: Mapping[str, Array]) -> dict[str, Any]:
-        """The float model's outputs, with `errors` added to the results of those nodes."""
+    @contextmanager
+    def tapped(self) -> Iterator[TappedRun]:
+        tapped = tap(self.space.source.head(self.space.model), self.nodes, self.witnesses.weights)
         nothing = np.zeros((), FLOAT32)
-        outputs = self._runner.run(
-            batch | {feed: errors.get(name, nothing) for name, feed in self.tapped.errors.items()}
-        )
-        return outputs | {name: outputs[output] for name, output in self.tapped.watched.items()}
 
-    def errors(self, plan: Plan, names: Collection[str]) -> Iterator[dict[str, tuple[Array, Array]]]:
-        """For each batch, the float result of each of these nodes that ran, and the error that the plan adds to it."""
+        def run(batch: Batch, errors: Mapping[str, Array]) -> dict[str, Any]:
+            outputs = runner.run(batch | {feed: errors.get(name, nothing) for name, feed in tapped.errors.items()})
+            return outputs | {name: outputs[output] for name, output in tapped.watched.items()}
+
+        with self.space.source.open_float(tapped.model) as runner:
+            yield run
+
+    def errors(self, plan: Plan, names: Collection[str]) -> Iterator[tuple[int, str, Array, Array]]:
+        """For each batch and each of these nodes that ran: the batch's number, the node, its result and its error."""
         with ExitStack() as sessions:
             open_once = cache(lambda live: sessions.enter_context(self._open(plan, live)))
-            for offsets in self._offsets:
-                live = tuple(node for node in map(self.nodes.__getitem__, names) if node.outputs[0].name in offsets)
-                feeds = {t.name: self._read(offsets[t.name]) for node in live for t in computed_inputs(node)}
-                results, found = open_once(live).run(feeds) if live else {}, {}
+            for number, places in enumerate(self._places):
+                live = tuple(node for node in map(self.nodes.__getitem__, names) if node.outputs[0].name in places)
+                inputs = dict.fromkeys(tensor.name for node in live for tensor in computed_inputs(node))
+                results = open_once(live).run({n: self._scratch.get(places[n]) for n in inputs}) if live else {}
                 for node in live:
-                    exact, rounded = self._read(offsets[node.outputs[0].name]), results.pop(output_of(node))
-                    found[node.name] = (
-                        exact,
-                        np.nan_to_num(np.subtract(rounded, exact, out=rounded), copy=False, posinf=0, neginf=0),
-                    )
-                yield found
+                    exact, error = self._scratch.get(places[node.outputs[0].name]), results.pop(output_of(node))
+                    error -= exact
+                    yield number, node.name, exact, np.nan_to_num(error, copy=False, posinf=0, neginf=0)
 
     def local_noise(self, plan: Plan, names: Collection[str]) -> dict[str, float]:
         """The noise that the plan adds to each node's own result, relative to that result."""
         noise = LocalNoise(self.nodes)
-        for found in self.errors(plan, names):
-            noise.add(found)
+        for _, name, exact, error in self.errors(plan, names):
+            noise.add(name, exact, error)
         return noise.means()
 
     def _open(self, plan: Plan, nodes: Sequence[Node]) -> Runner:
@@ -93,26 +89,14 @@ class LayerBench:
         part = Plan(plan.model, plan.passes, plan.format, plan.target, "fp32", nodes=bare)
         return reference_runner(emit(isolate(self.space.model, nodes), part))
 
-    def _small(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        inputs = self.space.source.original.inputs
-        size = 4 * sum(math.prod(self.space.shapes.get(name, (0,))) for name in self.tapped.shown)
+    def _small(self, batches: Iterable[Batch], shown: Iterable[str]) -> Iterator[Batch]:
+        inputs, size = self.space.source.original.inputs, sum(map(self.space.bytes_per_sample, shown))
         for batch in batches:
-            samples = split_samples(batch, inputs)
-            yield from join_samples(samples, inputs, max(1, len(samples) * _BATCH_BYTES // max(size, 1)))
+            yield from join_samples(split_samples(batch, inputs), inputs, max(1, _BATCH_BYTES // max(size, 1)))
 
-    def _cache(self, batch: Batch) -> None:
-        outputs, offsets = self.run(batch, {}), {}
-        for name, output in self.tapped.shown.items():
-            if outputs[output].size:
-                offsets[name] = self._file.tell()
-                np.save(self._file, outputs[output])
+    def _cache(self, batch: Batch, outputs: Mapping[str, Array], shown: Mapping[str, str]) -> None:
         self.batches.append(batch)
-        self._offsets.append(offsets)
-
-    def _read(self, offset: int) -> Array:
-        self._file.seek(offset)
-        values: Array = np.load(self._file)
-        return values
+        self._places.append({name: self._scratch.put(outputs[at]) for name, at in shown.items() if outputs[at].size})
 
 
 class LocalNoise:
@@ -121,9 +105,8 @@ class LocalNoise:
     def __init__(self, nodes: Mapping[str, Node]) -> None:
         self._nodes, self._sums = nodes, dict[str, Array]()
 
-    def add(self, found: Mapping[str, tuple[Array, Array]]) -> None:
-        for name, pair in found.items():
-            self._sums[name] = self._sums.get(name, 0) + _relative_noise(self._nodes[name], *pair)
+    def add(self, name: str, exact: Array, error: Array) -> None:
+        self._sums[name] = self._sums.get(name, 0) + _relative_noise(self._nodes[name], exact, error)
 
     def means(self) -> dict[str, float]:
         return {name: float(noise / rows) for name, (noise, rows) in self._sums.items()}
@@ -136,6 +119,7 @@ def _relative_noise(node: Node, exact: Array, error: Array) -> Array:
     """
     layer = as_weighted_op(node)
     axis = max(layer.output_channel_axis if layer else -1, -exact.ndim)
-    signal, noise = (np.square(values, dtype=np.float64).sum(axis=axis) for values in (exact, error))
+    rows = (np.moveaxis(values, axis, -1) for values in (exact, error))
+    signal, noise = (np.einsum("...c,...c", values, values, dtype=np.float64) for values in rows)
     floor = max(float(np.median(signal)), float(np.mean(signal)) / signal.size, 1e-30)
     return np.array([np.nansum(noise / np.maximum(signal, floor)), signal.size])

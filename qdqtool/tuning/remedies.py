@@ -43,30 +43,28 @@ def measure_ladder(
     if not units:
         return Ladder({}, ())
     prices = Prices(space)
-    with LayerBench(space, {name for unit in units for name in unit.nodes}, evaluator) as bench:
-        with progress("Finding the noisy layers", runs_for(bench, units)) as advance:
-            noises, local = attribute_noise(bench, plan, units, budget.guarding(advance))
-        moves = [
-            _priced(prices, plan, Move(unit, Remedy.FLOAT(), 0, 0, NodeSettings(FLOAT, reason=Remedy.FLOAT())))
-            for unit in units
-        ]
-        noisy = _noisiest(noises, needed_db) if needed_db is not None else []
-        rungs = _rungs(space, plan, has_goal=bool(needed_db)) if noisy else []
-        for remedy, settings in track(rungs, "Trying remedies", len(rungs)) if rungs else ():
-            budget.need()
-            fitted = _fit(space, plan, noisy, remedy, settings)
-            tried = bench.local_noise(
-                plan.with_nodes({n: e for each in fitted.values() for n, e in each.items()}),
-                [name for unit in fitted for name in unit.nodes],
-            )
-            for unit, entries in fitted.items():
-                before, after = (sum(each.get(name, 0) for name in unit.nodes) for each in (local, tried))
-                if after < before * _LEAST_GAIN:
-                    moves.append(
-                        _priced(
-                            prices, plan, Move(unit, remedy, noises[unit] * after / before, 0, settings, 0, entries)
-                        )
-                    )
+    bench = LayerBench(space, {name for unit in units for name in unit.nodes}, evaluator)
+    with progress("Finding the noisy layers", runs_for(bench, units)) as advance:
+        noises, local = attribute_noise(bench, plan, units, budget.guarding(advance))
+    moves = [
+        _priced(prices, plan, Move(unit, Remedy.FLOAT(), 0, 0, NodeSettings(FLOAT, reason=Remedy.FLOAT())))
+        for unit in units
+    ]
+    noisy = _noisiest(noises, needed_db) if needed_db is not None else []
+    rungs = _rungs(space, plan, has_goal=bool(needed_db)) if noisy else []
+    for remedy, settings in track(rungs, "Trying remedies", len(rungs)) if rungs else ():
+        budget.need()
+        fitted = _fit(space, plan, noisy, remedy, settings)
+        tried = bench.local_noise(
+            plan.with_nodes({n: e for each in fitted.values() for n, e in each.items()}),
+            [name for unit in fitted for name in unit.nodes],
+        )
+        for unit, entries in fitted.items():
+            before, after = (sum(each.get(name, 0) for name in unit.nodes) for each in (local, tried))
+            if after < before * _LEAST_GAIN:
+                moves.append(
+                    _priced(prices, plan, Move(unit, remedy, noises[unit] * after / before, 0, settings, 0, entries))
+                )
     return Ladder(noises, moves, sum(count_samples(batch, space.model.inputs) for batch in bench.batches))
 
 

@@ -15,6 +15,8 @@ from qdqtool.notices import warn
 from qdqtool.tuning.space import Space
 
 _BATCH = 8
+_OUTPUT_BYTES = 32 << 20
+"""Of one batch. Judging holds several copies of them."""
 _MOST_SAMPLES = 32
 
 
@@ -98,4 +100,7 @@ def _batches(space: Space, samples: Iterable[Batch]) -> list[Batch]:
     """Batches no larger than calibration's: an export may declare a free batch, and work only at the size traced."""
     inputs = space.source.original.inputs
     spans = (space.stats.shapes.get(name) for name in batch_axis(inputs).names)
-    return list(join_samples(samples, inputs, min([_BATCH, *(span.max[0] for span in spans if span is not None)])))
+    sizes = [_BATCH, *(span.max[0] for span in spans if span is not None)]
+    if output_bytes := sum(space.bytes_per_sample(tensor.name) for tensor in space.model.graph.outputs):
+        sizes.append(max(1, _OUTPUT_BYTES // output_bytes))
+    return list(join_samples(samples, inputs, min(sizes)))

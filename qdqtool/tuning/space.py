@@ -1,11 +1,13 @@
 """The plans that can be made of one model: one for each assignment of formats to its nodes."""
 
 import hashlib
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from calib_formats.dataset import Dataset
+from calib_formats.samples import batch_axis
 from qdqtool.efforts import EFFORTS, PLAIN
 from qdqtool.emission.io_types import choose_io_types
 from qdqtool.emission.sharing import has_shared_weights
@@ -67,6 +69,11 @@ class Space:
     def shapes(self) -> Shapes:
         """Of every tensor, at the usual calibration batch."""
         return infer_shapes(self.model, self.stats.usual_shapes)
+
+    def bytes_per_sample(self, tensor: str) -> int:
+        """What one sample of the usual calibration batch takes of a tensor in FP32. 0 if its shape is unknown."""
+        samples = batch_axis(self.model.inputs).rows(self.shapes) or 1
+        return 4 * math.prod(self.shapes.get(tensor, (0,))) // samples
 
     @cached_property
     def exactness(self) -> Exactness:
