@@ -7,7 +7,7 @@ import numpy as np
 
 from qdqtool.graph.evaluate import Shape
 from qdqtool.graph.files.to_onnx import type_number
-from qdqtool.graph.model import Model, Weight, disconnect
+from qdqtool.graph.model import Model, Node, Weight, disconnect
 from qdqtool.graph.quantized.qdq import ExistingQuantizer, existing_quantizers
 from qdqtool.numerics.formats import FORMATS
 
@@ -21,8 +21,16 @@ def with_plain_weights(original: Model) -> Model:
     for existing in existing_quantizers(model):
         if _is_symmetric_weight(existing) and (shapes := _aligned_shapes(existing)):
             _spell_out(model, existing, *shapes)
+        elif existing.dequantize.outputs[0].only_consumer is None:
+            _keep_single(model, existing.dequantize)
     model.cleanup()
     return model
+
+
+def _keep_single(model: Model, dequantize: Node) -> None:
+    """ONNX Runtime would copy it for each reader and run the copies last: after dequantizing every weight."""
+    once, output = model.detach_output(dequantize, "once")
+    model.add("Identity", [once], output.name, dequantize, output=output)
 
 
 def _is_symmetric_weight(existing: ExistingQuantizer) -> bool:

@@ -8,7 +8,8 @@ from onnx.reference import ReferenceEvaluator
 
 from qdqtool.graph.files.load import load_model
 from qdqtool.graph.files.to_onnx import to_onnx
-from qdqtool.runtimes.onnxruntime import OrtRunner
+from qdqtool.runtimes.onnxruntime import OrtOptions, OrtRunner
+from qdqtool.runtimes.plain_weights import with_plain_weights
 from qdqtool.runtimes.reference import reference_runner
 from tests.support.versions import needs_new_opsets
 
@@ -154,3 +155,15 @@ def test_the_model_is_not_changed():
     with reference_runner(model):
         assert to_onnx(model) == before
     assert before.graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
+
+
+def test_a_shared_dequantizer_is_not_copied_to_the_end_of_the_graph(tmp_path):
+    """Its copies would run only after every weight had been dequantized, and all of them would be in memory."""
+    nodes = [node("QuantizeLinear", ["x", "s", "z"], ["q"]), node("DequantizeLinear", ["q", "s", "z"], ["d"])]
+    nodes += [node("Neg", ["d"], ["a"]), node("Abs", ["d"], ["b"]), node("Sub", ["a", "b"], ["y"])]
+    proto = model_of(nodes, np.float32, s=np.float32(0.5), z=np.int8(0))
+    options = OrtOptions(optimized_model_path=tmp_path / "loaded.onnx")
+    with OrtRunner(with_plain_weights(load_model(proto)), options) as runner:
+        assert runner.run({"x": np.float32([1.1, -2])})["y"].tolist() == [-2, 0]
+    loaded = onnx.load(tmp_path / "loaded.onnx", load_external_data=False)
+    assert [each.op_type for each in loaded.graph.node].count("DequantizeLinear") == 1

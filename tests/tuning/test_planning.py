@@ -1,5 +1,6 @@
 """What `quantize` decides by running the model."""
 
+import re
 from contextlib import contextmanager
 
 import numpy as np
@@ -43,6 +44,7 @@ def test_attention_stays_float_when_int8_would_hurt():
     context = net.attention(net.Div(q, uneven(width, 300)), net.Mul(k, uneven(width, 300)), v)
     plan = plan_for(net.model(net.linear(context, width, width)), net.batches())
     assert plan.skipped["scores"].code == "attention_cost"
+    assert float(re.search(r"could cost (\S+) dB", plan.skipped["scores"].text)[1]) >= 1
     assert "context" not in plan.nodes
 
 
