@@ -12,6 +12,7 @@ import numpy as np
 from calib_formats.inputs import Batch
 from calib_formats.samples import join_samples, split_samples
 from qdqtool.emission.emit import emit
+from qdqtool.errors import InputError
 from qdqtool.graph.model import Node
 from qdqtool.graph.operators.specs import as_weighted_op
 from qdqtool.graph.parts import computed_inputs, isolate, output_of, show, tap
@@ -40,14 +41,12 @@ class LayerBench:
     def __init__(self, space: Space, names: Collection[str], evaluator: Evaluator) -> None:
         self.witnesses = Witnesses(space, evaluator)
         self.space, self.nodes = space, {name: node for name, node in space.model.by_name().items() if name in names}
-        self.batches: list[Batch] = []
-        self._scratch, self._places = Scratch(), list[dict[str, int]]()
         model, shown = show(space.source.head(space.model), names)
         with space.source.open_float(model) as runner:
-            for batch in islice(self._small(evaluator.batches, shown), _MOST_BATCHES):
-                self._cache(batch, runner.run(batch), shown)
-                if self._scratch.size_bytes * (1 + 1 / len(self.batches)) > _CACHE_BYTES:
-                    break
+            try:
+                self._cache(runner, self._small(evaluator.batches, shown), shown)
+            except InputError:  # an export may declare a free batch, and work only at the size traced
+                self._cache(runner, evaluator.batches, shown)
 
     @contextmanager
     def tapped(self) -> Iterator[TappedRun]:
@@ -94,9 +93,16 @@ class LayerBench:
         for batch in batches:
             yield from join_samples(split_samples(batch, inputs), inputs, max(1, _BATCH_BYTES // max(size, 1)))
 
-    def _cache(self, batch: Batch, outputs: Mapping[str, Array], shown: Mapping[str, str]) -> None:
-        self.batches.append(batch)
-        self._places.append({name: self._scratch.put(outputs[at]) for name, at in shown.items() if outputs[at].size})
+    def _cache(self, runner: Runner, batches: Iterable[Batch], shown: Mapping[str, str]) -> None:
+        self.batches, self._scratch, self._places = list[Batch](), Scratch(), list[dict[str, int]]()
+        for batch in islice(batches, _MOST_BATCHES):
+            self._places.append(self._put(runner.run(batch), shown))
+            self.batches.append(batch)
+            if self._scratch.size_bytes * (1 + 1 / len(self.batches)) > _CACHE_BYTES:
+                break
+
+    def _put(self, outputs: Mapping[str, Array], shown: Mapping[str, str]) -> dict[str, int]:
+        return {name: self._scratch.put(outputs[output]) for name, output in shown.items() if outputs[output].size}
 
 
 class LocalNoise:
@@ -118,8 +124,8 @@ def _relative_noise(node: Node, exact: Array, error: Array) -> Array:
     A row counts as no smaller than the median one. So neither a huge first token nor an empty row hides the others.
     """
     layer = as_weighted_op(node)
-    axis = max(layer.output_channel_axis if layer else -1, -exact.ndim)
-    rows = (np.moveaxis(values, axis, -1) for values in (exact, error))
+    axis = layer.output_channel_axis if layer else -1
+    rows = (np.moveaxis(values, max(axis, -values.ndim), -1) for values in np.atleast_1d(exact, error))
     signal, noise = (np.einsum("...c,...c", values, values, dtype=np.float64) for values in rows)
     floor = max(float(np.median(signal)), float(np.mean(signal)) / signal.size, 1e-30)
     return np.array([np.nansum(noise / np.maximum(signal, floor)), signal.size])

@@ -62,7 +62,7 @@ def selection_set(space: Space, whole: bool = False) -> Evaluator | None:
 
 def kept_batches(space: Space) -> list[Batch]:
     """All the samples in the statistics."""
-    return _batches(space, space.stats.samples.values())
+    return _batches(space, space.stats.samples.values(), _usual_size(space))
 
 
 def first_batches(batches: Iterable[Batch], space: Space, samples: int) -> list[Batch]:
@@ -83,24 +83,33 @@ def _data_samples(space: Space) -> Iterator[Batch]:
 def _evaluator(space: Space, samples: Iterable[Batch], whole: bool = False) -> Evaluator | None:
     effort = EFFORTS[space.settings.effort]
     count = _MOST_SAMPLES if whole else space.stats.sample_count // effort.sample_ratio
-    if not (batches := _batches(space, islice(samples, max(effort.min_samples, min(count, _MOST_SAMPLES))))):
+    if not (chosen := list(islice(samples, max(effort.min_samples, min(count, _MOST_SAMPLES))))):
         return None
-    evaluator = Evaluator(space.source, batches, space.settings.scoring)
-    try:
-        _ = evaluator.reference_outputs
-    except InputError as error:
-        if not space.stats.batch_count:  # nothing has shown that the model runs at all
-            raise
-        warn(f"The result is untried, since the float model did not run on a few samples. {error}")
-        return None
-    return evaluator
+    for size in dict.fromkeys([_lean_size(space), _usual_size(space)]):
+        evaluator = Evaluator(space.source, _batches(space, chosen, size), space.settings.scoring)
+        try:
+            _ = evaluator.reference_outputs
+        except InputError as error:
+            failure = error
+        else:
+            return evaluator
+    if not space.stats.batch_count:  # nothing has shown that the model runs at all
+        raise failure
+    warn(f"The result is untried, since the float model did not run on a few samples. {failure}")
+    return None
 
 
-def _batches(space: Space, samples: Iterable[Batch]) -> list[Batch]:
-    """Batches no larger than calibration's: an export may declare a free batch, and work only at the size traced."""
-    inputs = space.source.original.inputs
-    spans = (space.stats.shapes.get(name) for name in batch_axis(inputs).names)
-    sizes = [_BATCH, *(span.max[0] for span in spans if span is not None)]
-    if output_bytes := sum(space.bytes_per_sample(tensor.name) for tensor in space.model.graph.outputs):
-        sizes.append(max(1, _OUTPUT_BYTES // output_bytes))
-    return list(join_samples(samples, inputs, min(sizes)))
+def _batches(space: Space, samples: Iterable[Batch], size: int) -> list[Batch]:
+    return list(join_samples(samples, space.source.original.inputs, size))
+
+
+def _usual_size(space: Space) -> int:
+    """No larger than calibration's: an export may declare a free batch, and work only at the size traced."""
+    spans = (space.stats.shapes.get(name) for name in batch_axis(space.source.original.inputs).names)
+    return min([_BATCH, *(span.max[0] for span in spans if span is not None)])
+
+
+def _lean_size(space: Space) -> int:
+    """The usual size, or less if the outputs are large."""
+    output_bytes = sum(space.bytes_per_sample(tensor.name) for tensor in space.model.graph.outputs)
+    return min(_usual_size(space), max(1, _OUTPUT_BYTES // max(output_bytes, 1)))
