@@ -53,6 +53,9 @@ def _verdict(result: "QuantizeResult") -> tuple[str, str]:
     """The first line, and its style."""
     name, found = result.format.upper(), result.estimate
     goal = " ".join(f"--{gate.name} {gate.threshold:g}" for gate in result.gates)
+    if result.refusals:
+        refused = quoted([node for refusal in result.refusals for node in refusal.nodes], 1)
+        return f"Do not ship it: TensorRT will refuse {refused}. The warning says what to change.", "bold red"
     if not result.quantized:
         if any(group.reason_code == Why.FLOAT_IS_FASTEST.code for group in result.left_in_float):
             kept = f"keeps {goal}" if goal else "is accurate enough"
@@ -108,6 +111,8 @@ def _show_basis(result: "QuantizeResult", found: Estimate) -> None:
 def _next_command(result: "QuantizeResult") -> str | None:
     from qdqtool.targets.table import TARGETS
 
+    if result.refusals:
+        return None
     if result.is_poor and result.quantized and result.calibration == "data":
         return repeated_command(**{"min_score": 98} if result.score else {"min_sqnr": 25})
     if not TARGETS[result.target].builds_engine:

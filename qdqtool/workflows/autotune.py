@@ -44,6 +44,7 @@ from qdqtool.settings import Scoring, check_choice
 from qdqtool.source import SourceModel
 from qdqtool.storage.autotune_state import State, read_state
 from qdqtool.storage.plan_file import write_plan
+from qdqtool.targets.tensorrt.intended import unrepaired, warn_of_refusals
 from qdqtool.targets.tensorrt.platform import choose_platform
 from qdqtool.workflows.boundary import DataSource, StrPath, check_outputs, model_outputs, plan_outputs, user_errors
 from qdqtool.workflows.calibrate import CalibrateResult
@@ -170,6 +171,7 @@ def autotune(
         verdict = bench.accuracy(winner) if check else None
         gates = _judge(verdict, goal, bench, space.float) if verdict else ()
         shipped, plan = deliverable(winner.emit(), winner.plan, trial)
+        warn_of_refusals(unrepaired(shipped))
         summary = summarize(winner)
         proto = to_onnx(shipped) if path is None else None
         if path is not None and plan_path is not None:

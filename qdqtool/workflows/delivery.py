@@ -16,7 +16,6 @@ from qdqtool.numerics.formats import BFLOAT16, FLOAT16
 from qdqtool.plan import Plan
 from qdqtool.runtimes.onnxruntime import OrtOptions, OrtRunner
 from qdqtool.targets.table import TARGETS
-from qdqtool.targets.tensorrt.intended import warn_of_refusals
 
 _SOUND_DB = 30.0
 """A result this close to the input model's needs no second run to be judged by."""
@@ -32,7 +31,6 @@ def deliverable(model: Model, plan: Plan, evaluator: Evaluator | None) -> tuple[
     the model whatever barriers it has.
     """
     target = TARGETS[plan.target]
-    warn_of_refusals(model)
     if evaluator is not None and (check := target.check):
         check(model, evaluator.source.libraries)
     if target.has_integer_kernels:  # it is placed for the optimizer, and was measured with it

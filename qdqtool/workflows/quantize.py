@@ -32,6 +32,8 @@ from qdqtool.settings import Settings
 from qdqtool.source import SourceModel
 from qdqtool.storage.plan_file import read_plan, write_plan
 from qdqtool.targets.table import TARGETS
+from qdqtool.targets.tensorrt.engine.refusals import Refusal
+from qdqtool.targets.tensorrt.intended import unrepaired, warn_of_refusals
 from qdqtool.workflows import quantize_notices as notices
 from qdqtool.workflows.boundary import DataSource, StrPath, check_outputs, model_outputs, plan_outputs, user_errors
 from qdqtool.workflows.calibrate import CalibrateResult
@@ -94,6 +96,8 @@ class QuantizeResult:
     """Whether the checked samples were kept out of the statistics that the model was fitted to."""
     is_poor: bool
     """Whether, with no goal given, the accuracy is too low to ship. A warning then says why."""
+    refusals: tuple[Refusal, ...]
+    """What TensorRT will refuse in it, and no repair could remove."""
     remedies: tuple[RemedyUsed, ...]
     finished: bool
     """False if `budget` or Ctrl-C ended the search."""
@@ -219,6 +223,7 @@ def _save(
     best, source = outcome.best, outcome.best.planner.source
     model, plan, verdict, evaluator = best.emit(), best.plan, best.accuracy.verdict, best.evaluator
     probe = check_rewrite(source, model, plan, evaluator) if source.is_imported else evaluator
+    warn_of_refusals(refusals := unrepaired(model))
     (delivered, plan), summary = deliverable(model, plan, probe), summarize(best)
     with atomic_outputs() as outputs:
         size = None if path is None else save_model(delivered, path, outputs)
@@ -244,6 +249,7 @@ def _save(
         checked_samples=0 if evaluator is None else evaluator.sample_count,
         held_out=is_held_out,
         is_poor=is_poor,
+        refusals=refusals,
         remedies=remedies_of(outcome, summary.estimate),
         finished=outcome.finished,
         gates=gates,

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from tests.support.graphs import mlp, save
+from tests.support.graphs import C, Net, info, mlp, save
 from tests.support.tower import DEPLOYED, tower
 
 LARGE = ("--shapes", DEPLOYED)
@@ -43,6 +43,12 @@ def test_the_verdict_comes_first_and_all_takes_twenty_lines(run, built, flags, v
     assert len((shown.stdout + shown.stderr).splitlines()) <= 20
     assert sum(line.lstrip().startswith("*") for line in shown.stdout.splitlines()) == 1
     assert next_command(shown.stdout)[0] == ("quantize" if verdict.startswith(("Do not", "For speed")) else "build")
+
+
+def test_a_model_that_tensorrt_will_refuse_is_not_to_be_shipped_or_built(run):
+    net = Net()
+    shown = run((net, net.model(info(net.DFT(net.Unsqueeze(net.linear(net.input(4, C)), [2]), name="spectrum")))))
+    assert shown.stdout.startswith('Do not ship it: TensorRT will refuse "spectrum"') and "Next:" not in shown.stdout
 
 
 def test_the_tables_are_behind_verbose(run):

@@ -1,5 +1,7 @@
 """The GPU and the version of TensorRT that a finished model is judged for."""
 
+from collections.abc import Iterable
+
 from qdqtool.cost.gpus import gpu_like
 from qdqtool.graph.metadata import recorded_target
 from qdqtool.graph.model import Model, Node
@@ -23,7 +25,7 @@ _OF_OPERATORS = {
     each.code
     for each in (
         *(Refused.UNSUPPORTED_OPERATOR, Refused.NEWER_OPERATOR, Refused.OPERATOR_FORM, Refused.OPERATOR_TYPE),
-        *(Refused.SEQUENCE, Refused.INNER_UINT8, Refused.FREE_RANK),
+        *(Refused.SEQUENCE, Refused.INNER_UINT8, Refused.FREE_RANK, Refused.FLOAT_SHAPE_INPUT),
     )
 }
 
@@ -68,12 +70,16 @@ def refusals_on(platform: Platform, model: Model) -> tuple[Refusal, ...]:
     return tuple(Refusal(cause.text, tuple(nodes), cause_code=cause.code) for cause, nodes in (*found, *newer.items()))
 
 
-def warn_of_refusals(model: Model) -> None:
-    """Name the operators of a finished model that no repair has removed, and that its TensorRT will refuse."""
+def unrepaired(model: Model) -> tuple[Refusal, ...]:
+    """The operators of a finished model that no repair has removed, and that its TensorRT will refuse."""
     platform = platform_of(model)
-    for refusal in (*refusals_on(platform, model), *predict_refusals(model)) if platform else ():
-        if refusal.cause_code in _OF_OPERATORS:
-            warn(f"TensorRT will refuse {quoted(refusal.nodes)}. {refusal.cause}")
+    refusals = (*refusals_on(platform, model), *predict_refusals(model)) if platform else ()
+    return tuple(refusal for refusal in refusals if refusal.cause_code in _OF_OPERATORS)
+
+
+def warn_of_refusals(refusals: Iterable[Refusal]) -> None:
+    for refusal in refusals:
+        warn(f"TensorRT will refuse {quoted(refusal.nodes)}. {refusal.cause}")
 
 
 def _needs_newer_scales(node: Node, platform: Platform) -> Version | None:

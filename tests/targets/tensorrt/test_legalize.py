@@ -107,6 +107,27 @@ def test_a_squeeze_and_a_slice_get_their_axes():
     assert result.sqnr_db > 50 and build_with_rtx(result.proto).passed
 
 
+def repeated_by(counts):
+    net = Net()
+    x, pace = net.conv(net.input(1, C, 8, 8)), net.input(1, 1, 1, 4, name="pace")
+    repeats = net.Cast(net.Ceil(net.Add(net.Sigmoid(net.Reshape(counts(net, pace), [4])), 0.5)), to=7)
+    return net, net.model(info(net.Tile(x, repeats, name="stretch")))
+
+
+def test_a_length_that_a_float_input_decides_is_named_before_tensorrt_refuses_it():
+    net, model = repeated_by(lambda net, pace: pace)
+    result = quantize(model, net.batches(2), format="fp16")
+    for refusals in (inspect(model).refusals, result.refusals):
+        assert [(each.cause_code, each.nodes) for each in refusals] == [("float_shape_input", ("stretch",))]
+    with pytest.raises(VerificationError, match='float input "pace" decides'):
+        build_with_rtx(result.proto)
+
+
+def test_a_length_that_comes_out_of_a_conv_builds():
+    _, model = repeated_by(lambda net, pace: net.Conv(pace, net.normal(1, 1, 1, 1)))
+    assert not inspect(model).refusals and build_with_rtx(model).passed
+
+
 @pytest.mark.parametrize("is_conv", [False, True])
 def test_a_lone_fp32_layer_keeps_a_weight_that_overflows_fp16(is_conv):
     net = Net()

@@ -101,6 +101,10 @@ class Refused(ReasonCode):
         "The rank of this {op}'s result depends on the run, and an engine's ranks are fixed. qdqtool quantize gives "
         "a Squeeze its axes, and removes an If that fixed sizes decide; otherwise, export with those sizes fixed."
     )
+    FLOAT_SHAPE_INPUT = (
+        'The float input "{name}" decides the size of this {op}\'s result, and TensorRT takes sizes only from integer '
+        "inputs. Export the model with that input as a constant, or in two parts that meet here."
+    )
     NARROWED = (
         "The model asks for FP32 here, but TensorRT dropped the Casts around the layer and computes it in 16 bits. "
         "Quantize the float model again, with its neighbours in --keep-fp32 too if this remains."

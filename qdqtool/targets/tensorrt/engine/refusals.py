@@ -24,6 +24,7 @@ from qdqtool.reasons import Reason
 from qdqtool.runtimes.engine import BuildError, Device
 from qdqtool.targets.tensorrt.engine.causes import of_doubtful_conv
 from qdqtool.targets.tensorrt.engine.reasons import Refused
+from qdqtool.targets.tensorrt.engine.shape_inputs import sized_by_float_inputs
 from qdqtool.targets.tensorrt.operators import NOT_IN_RTX, RTX_TAKES_ALL_TYPES, UNSUPPORTED, refused_form, takes
 
 _GENERATIONS = {row.dtype: row.sm for row in FORMATS.values()}
@@ -81,7 +82,10 @@ def predict_refusals(model: Model) -> tuple[Refusal, ...]:
 
 
 def explain(error: BuildError, model: Model, device: Device) -> tuple[Refusal, ...]:
-    """The refusals behind a failed build. TensorRT names one node; each refusal lists all with the same fault."""
+    """The refusals behind a failed build. TensorRT names one node; each refusal lists all with the same fault.
+
+    If it stopped at what only RTX lacks, those follow at which any TensorRT would stop later.
+    """
     is_rtx = device.backend == "rtx"
     faults = {
         f: nodes for f, nodes in _faults(model, device.sm).items() if not (f.regular_only if is_rtx else f.rtx_only)
@@ -94,7 +98,9 @@ def explain(error: BuildError, model: Model, device: Device) -> tuple[Refusal, .
         earlier = refusals.get(fault.cause, fault.at((), message))
         words = earlier.message if node or earlier.message == message else f"{earlier.message}\n{message}"
         refusals[fault.cause] = fault.at([*earlier.nodes, *filter(None, [node]), *faults.get(fault, ())], words)
-    return tuple(refusals.values())
+    hides_others = all(refusal.rtx_only for refusal in refusals.values())
+    later = (f.at(nodes) for f, nodes in faults.items() if hides_others and f.is_certain and not f.rtx_only)
+    return (*refusals.values(), *later)
 
 
 def describe(refusal: Refusal) -> str:
@@ -102,7 +108,9 @@ def describe(refusal: Refusal) -> str:
     lines.append(refusal.cause)
     if refusal.rtx_only:
         lines.append("Only TensorRT RTX refuses this.")
-    return "\n".join([*lines, f"TensorRT says: {refusal.message}"])
+    if refusal.message is not None:
+        lines.append(f"TensorRT says: {refusal.message}")
+    return "\n".join(lines)
 
 
 def warn_of_unsigned_types(model: Model) -> None:
@@ -146,6 +154,9 @@ def _faults(model: Model, sm: int | None) -> dict[_Fault, list[str]]:
             found.setdefault(operator_fault, []).append(node.name)
     for node in _with_free_rank(model):
         found.setdefault(_Fault(Refused.FREE_RANK(op=node.op), "(?i)squeeze|IIfConditional"), []).append(node.name)
+    for name, node in sized_by_float_inputs(model):
+        fault = _Fault(Refused.FLOAT_SHAPE_INPUT(name=name, op=node.op), "is a shape tensor|isInFlight")
+        found.setdefault(fault, []).append(node.name)
     return found
 
 
