@@ -1,5 +1,6 @@
 """The `qdqtool` program."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -80,3 +81,4 @@ Shell completion (bash; likewise zsh_source, fish_source):
 @click.version_option(package_name="qdqtool", prog_name="qdqtool", message="%(prog)s %(version)s")
 def main() -> None:
     """Quantize ONNX models for TensorRT, and audit the engines built from them."""
+    gc.set_threshold(20_000)  # a search copies graphs of many thousand objects, and Python's 700 takes a sixth of it

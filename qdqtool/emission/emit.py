@@ -57,7 +57,8 @@ def emit(prepared: Model, plan: Plan, is_sketch: bool = False) -> Model:
         for node in model.nodes():
             if node.name in floored and node.origins[0] not in plan.fp32:
                 add_floor(model, node)
-        model.cleanup()
+        if floored:
+            model.cleanup()
         to_half(model, lambda node: plan.precision_of(node.origins[0]))
         model.cleanup()
     set_io_types(model, plan.io_types)

@@ -27,12 +27,12 @@ class TableWriter:
     def __init__(self, model: Model, plan: Plan, is_sketch: bool) -> None:
         self.model, self.plan, self.is_sketch, nodes = model, plan, is_sketch, model.by_name()
         self._tables = {nodes[name]: table for name in plan.tables if (table := table_of(nodes[name])) is not None}
-        self._tied = {table: tied_layer(model, table) for table in self._tables.values()}
+        self._tied = {table: None if is_sketch else tied_layer(model, table) for table in self._tables.values()}
         self._stored: dict[object, list[Tensor]] = {}
 
     def write(self) -> None:
         for node, table in self._tables.items():
-            layer = None if self.is_sketch else self._tied[table]
+            layer = self._tied[table]
             if layer is not None and layer.node.graph is node.graph and (shared := self._shared(layer, table)):
                 self._look_up(node, shared, layer.output_axis, self.plan.nodes[layer.node.name].equalization)
             else:

@@ -36,6 +36,7 @@ class Tensor(gs.Tensor):  # type: ignore[misc]
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
+    __setattr__ = object.__setattr__  # GraphSurgeon's is slow, and is only for assigning to `inputs` or `outputs`
 
     @property
     def producer(self) -> Node | None:
@@ -178,7 +179,7 @@ class Graph(gs.Graph):  # type: ignore[misc]
     def walk(self) -> Iterator[Node]:
         for node in self.nodes:
             yield node
-            for body in node.bodies:
+            for body in node.bodies if node.attrs else ():
                 yield from body.walk()
 
 
