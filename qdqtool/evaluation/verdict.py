@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from qdqtool.evaluation.outputs.energies import decibels
 from qdqtool.evaluation.outputs.tally import OutputMetrics
 from qdqtool.evaluation.scores.score import Score
@@ -43,6 +45,11 @@ class Verdict:
     def loss_db(self) -> float:
         """The mean loss in decibels, where more is better. For one output and samples of one scale, it is the SQNR."""
         return decibels(1, float(self.losses.mean())) if len(self.losses) else -math.inf
+
+    @property
+    def typical_db(self) -> float:
+        """Likewise the loss of the median sample."""
+        return decibels(1, float(np.median(self.losses))) if len(self.losses) else -math.inf
 
     @property
     def problem(self) -> str | None:

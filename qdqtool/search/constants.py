@@ -19,7 +19,7 @@ FLOOR_CAUTION_DB = 1.0
 AMPLE_DB, AMPLE_SCORE = 40.0, 99.5
 """With no goal, no time is spent on a result whose error is under a hundredth of its signal, and hardly shows."""
 GOOD_DB = 25.0
-"""From here on, a hurried search tries no remedy but float: the others take as long to try as all the rest."""
+"""From here on, a slow model is tried with no remedy but float: the others take as long to try as all the rest."""
 WORTH_IT_DB = 1.0
 """What the whole allowance would have to buy. Each move must gain its share of this."""
 LEAST_COVERAGE, COVERAGE_SLACK = 95.5, 0.5
@@ -43,7 +43,9 @@ TEST_RUNS = 4
 
 FREE = 1e-4
 """A move that adds less than this share of the model's time is free. A hundred of them still cost only 1%."""
-PRICING_GROUPS = 3
+COVERAGE_PRICES = (1, 0.5, 0.25, 0.1)
+"""What all the spare coverage may be worth, in allowances of time."""
+PRICING_DISTANCE = 3
 """Every third unit is priced in one kernel list. Those between keep their kernels apart."""
 DESCENTS = 3
 """How often layers that are faster in float are looked for. Each one taken makes its neighbours cheaper."""
@@ -56,7 +58,7 @@ LEAST_WORK = 50.0
 
 ATTRIBUTION_RUNS = 12
 """On each batch. Their 66 pairs on 4 batches give more equations than most models have layers."""
-BENCH_BATCHES, HURRIED_BENCH_BATCHES = 4, 2
+BENCH_BATCHES, SLOW_BENCH_BATCHES = 4, 2
 CONFIRMED_PARTS = 4
 """So many of the noisiest layers are run alone, since the noise of a ruined layer is not linear in its error."""
 DOMINANT = 0.1
@@ -64,6 +66,8 @@ DOMINANT = 0.1
 DROWNED = 0.1
 """If the confirmed layers leave less than this share of the noise, the rest is attributed again without them."""
 HALF_THE_NOISE_DB = 3.0
+CORRECTIONS = 2
+"""How often the noise is attributed anew, while half of what a choice leaves is a surprise. A slow model gets one."""
 MEASURED_SHARE = 0.98
 """Remedies other than float are fitted only for the units that cause this much of the noise."""
 LEAST_GAIN = 0.93
@@ -78,7 +82,7 @@ PRUNING_RUNS = 2
 RETRIES = 2
 """How often the aim is raised after the held-out samples have refused a winner, before the float model is taken."""
 FRONTIER_ROWS = range(3, 7)
-"""Unless the search is hurried, one more than the least is sought."""
+"""Unless the model is slow to run, one more than the least is sought."""
 FRONTIER_STEPS_DB = (6.0, 3.0, 1.5)
 """How much more accurate than the last row a row is sought that only fills the frontier."""
 

@@ -89,7 +89,7 @@ def find_exclusions_for(start: Candidate, data: DataSplit, goal: Goal) -> AutoEx
     if (start_db := confirm(())) >= 0:
         return AutoExclusion(goal.min_sqnr, runs[()], (runs[()],), whole.sample_count, (), 0, goal.min_score)
     table, samples = measure_exclusions(start.on(whole), Budget())
-    *_, chosen = table.start, *table.reach(start_db, confirm)
+    *_, chosen = table.start, *table.reach({table.start: start_db}, confirm)
     ranked = tuple(_ranked(planner, table, chosen, levels[chosen] - start_db))
     return AutoExclusion(
         goal.min_sqnr, runs[chosen], (*runs.values(),), whole.sample_count, ranked, samples, goal.min_score

@@ -9,8 +9,9 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from qdqtool.search.constants import AIM_DB, PRUNING_RUNS
+from qdqtool.search.constants import AIM_DB, COVERAGE_PRICES, PRUNING_RUNS
 from qdqtool.search.moves import Move
 from qdqtool.search.units import Unit
 
@@ -39,9 +40,34 @@ class SensitivityTable:
     def without(self, dropped: Choice) -> "SensitivityTable":
         return replace(self, moves={u: [m for m in moves if m not in dropped] for u, moves in self.moves.items()})
 
+    def corrected(self, choice: Choice, measured: Mapping[Unit, float]) -> "SensitivityTable":
+        """The table in which each unit leaves, after its move of `choice`, the noise that was `measured` there.
+
+        A unit that has a move is never taken to be quieter than it was, lest it lose the move that it needs.
+        """
+        chosen, factors = self._by_unit(choice), dict.fromkeys(self.noises, 1.0)
+        for unit, noise in measured.items():
+            if (left := self.noises[unit] - (chosen[unit].gain if unit in chosen else 0)) > 0:
+                factors[unit] = max(noise / left, float(unit in chosen))
+        table = SensitivityTable(
+            {unit: noise * factors[unit] for unit, noise in self.noises.items()},
+            {unit: [replace(m, gain=m.gain * factors[unit]) for m in moves] for unit, moves in self.moves.items()},
+        )
+        return replace(table, start=table.counterparts(self.start))
+
+    def counterparts(self, moves: Iterable[Move]) -> Choice:
+        """Its own moves that do what these do, which may be of the table that it was corrected from."""
+        wanted = {move.identity for move in moves}
+        return tuple(move for own in self.moves.values() for move in own if move.identity in wanted)
+
+    def toward(self, choice: Choice, margin_db: float, aim_db: float = AIM_DB) -> float:
+        """The noise that a choice may leave to keep a goal, which this one passes by `margin_db`."""
+        step_db = margin_db - aim_db if math.isfinite(margin_db) else -_NO_MEASURE_DB
+        return self.noise_with(choice) * math.pow(10, min(step_db, _SURELY_ENOUGH_DB) / 10)
+
     def cheapest(self, allowed: float) -> Choice:
         """Moves that leave no more than `allowed` noise, or as little as can be."""
-        chosen, options = self._begin(), []
+        chosen, options = self._by_unit(self.start), []
         excess = self.noise_with(self.start) - allowed
         for unit, move in self._climb(chosen, lambda move: move.cost):
             if excess <= 0:
@@ -55,14 +81,53 @@ class SensitivityTable:
         return min(choices, key=lambda each: (max(self.noise_with(each), allowed), cost_of(each)))
 
     def best_within(self, cost: float, coverage: float, least_gain_db: float = 0) -> Choice:
-        """The moves that `cost` and `coverage` can pay for. Each gains at least its share of `least_gain_db`."""
-        chosen = self._begin()
+        """The moves that `cost` and `coverage` can pay for. Each gains at least its share of `least_gain_db`.
+
+        Which of the two is scarce shows only in the end, so the coverage is tried at several prices.
+        """
+        choices = (self._filled(cost, coverage, weight, least_gain_db) for weight in COVERAGE_PRICES)
+        return min(choices, key=self.noise_with)
+
+    def reach(
+        self,
+        known: Mapping[Choice, float],
+        measure: Callable[[Choice], float],
+        can_win: Callable[[Choice], bool] = lambda choice: True,
+    ) -> Iterator[Choice]:
+        """Yields ever better choices: the last is the cheapest found to keep a goal, or else the most accurate.
+
+        `measure` runs a choice, and returns by how many dB it passes the goal; the `known` ones have run. Each run
+        tells how the table's noise maps to the real one, and the next choice is proposed accordingly.
+        """
+        results, aim_db, prunings = dict(known), AIM_DB, 0
+        latest, best = list(results)[-1], max(results, key=results.__getitem__)
+        if best != self.start:
+            yield best
+        while prunings < PRUNING_RUNS:
+            allowed = self.toward(latest, results[latest], aim_db)
+            if has_passed := results[best] >= 0:
+                if results[best] < 2 * AIM_DB:
+                    return
+                held, failed = self.noise_with(best), (self.noise_with(c) for c, db in results.items() if db < 0)
+                missed = min((noise for noise in failed if noise > held), default=held)
+                allowed = allowed if held < allowed < missed else math.sqrt(held * missed) or missed / 2
+            latest = self.cheapest(allowed)
+            if latest in results or (has_passed and cost_of(best) <= cost_of(latest)) or not can_win(latest):
+                return
+            results[latest] = measure(latest)
+            if results[latest] >= 0 or (not has_passed and results[latest] > results[best]):
+                yield (best := latest)
+            prunings += has_passed
+            aim_db = aim_db * 2 if not has_passed and results[latest] < 0 else AIM_DB
+
+    def _filled(self, cost: float, coverage: float, coverage_price: float, least_gain_db: float) -> Choice:
+        chosen = self._by_unit(self.start)
         noise, spent, lost = self.noise_with(self.start), 0.0, 0.0
 
-        def share(move: Move | None) -> float:
-            return max(move.cost / max(cost, 1e-30), move.lost_coverage / max(coverage, 1e-9)) if move else 0
+        def share(move: Move | None, price: float = 1) -> float:
+            return max(move.cost / max(cost, 1e-30), price * move.lost_coverage / max(coverage, 1e-9)) if move else 0
 
-        for unit, move in self._climb(chosen, share):
+        for unit, move in self._climb(chosen, partial(share, price=coverage_price)):
             gain = _gain(move, before := chosen.get(unit))
             needed_db = least_gain_db * min(max(share(move) - share(before), 0), 1)
             spending = spent + max(move.cost, 0) - max(_cost(before), 0)
@@ -71,35 +136,9 @@ class SensitivityTable:
                 chosen[unit], noise, spent, lost = move, noise - gain, spending, losing
         return self._ordered(chosen)
 
-    def reach(self, start_db: float, measure: Callable[[Choice], float]) -> Iterator[Choice]:
-        """Yields ever better choices: the last is the cheapest found to keep a goal, or else the most accurate.
-
-        `measure` runs a choice, and returns by how many dB it passes the goal; `start_db` is that of `start`. Each
-        run tells how the table's noise maps to the real one, and the next choice is proposed accordingly.
-        """
-        latest = best = self.start
-        results, aim_db, prunings = {latest: start_db}, AIM_DB, 0
-        while prunings < PRUNING_RUNS:
-            step_db = results[latest] - aim_db if math.isfinite(results[latest]) else -_NO_MEASURE_DB
-            allowed = self.noise_with(latest) * 10 ** (min(step_db, _SURELY_ENOUGH_DB) / 10)
-            if has_passed := results[best] >= 0:
-                if results[best] < 2 * AIM_DB:
-                    return
-                held, failed = self.noise_with(best), (self.noise_with(c) for c, db in results.items() if db < 0)
-                missed = min((noise for noise in failed if noise > held), default=held)
-                allowed = allowed if held < allowed < missed else math.sqrt(held * missed) or missed / 2
-            latest = self.cheapest(allowed)
-            if latest in results or (has_passed and cost_of(best) <= cost_of(latest)):
-                return
-            results[latest] = measure(latest)
-            if results[latest] >= 0 or (not has_passed and results[latest] > results[best]):
-                yield (best := latest)
-            prunings += has_passed
-            aim_db = aim_db * 2 if not has_passed and results[latest] < 0 else AIM_DB
-
-    def _begin(self) -> _Chosen:
-        start = set(self.start)
-        return {unit: move for unit, moves in self.moves.items() for move in moves if move in start}
+    def _by_unit(self, choice: Choice) -> _Chosen:
+        chosen = set(choice)
+        return {unit: move for unit, moves in self.moves.items() for move in moves if move in chosen}
 
     def _ordered(self, chosen: _Chosen) -> Choice:
         return tuple(chosen[unit] for unit in self.moves if unit in chosen)

@@ -28,6 +28,8 @@ class Move:
     """What it adds to the time of one run. It may be negative."""
     lost_coverage: float = 0
     """The percentage of the work that it takes out of the format."""
+    identity: object = field(default_factory=object)
+    """Shared with its copies that have other figures."""
 
 
 def float_move(nodes: tuple[str, ...], reason: Reason) -> Move:

@@ -12,8 +12,8 @@ from qdqtool.errors import VerificationError
 from qdqtool.evaluation.evaluator import Evaluator
 from qdqtool.evaluation.gates import Goal, all_passed
 from qdqtool.search.candidate import Candidate
-from qdqtool.search.constants import ALLOWANCE, AMPLE_DB, AMPLE_SCORE, POOR_DB, SAME_TIME, TIE
-from qdqtool.search.coverage import is_mostly_quantized, is_worth_its_coverage, keeps_coverage
+from qdqtool.search.constants import ALLOWANCE, AMPLE_DB, AMPLE_SCORE, TIE
+from qdqtool.search.coverage import keeps_coverage, outweighs_coverage
 from qdqtool.search.planner import Planner
 from qdqtool.search.sensitivity.proxy_outputs import proxy_evaluator
 
@@ -47,7 +47,11 @@ class Objective:
         covering = [each for each in passing if keeps_coverage(each, full)]
         if covering and self.unquantized not in candidates:
             rival = self._best_in_time(covering, [full])
-            passing = [each for each in passing if each in covering or self._outweighs_coverage(each, rival)]
+            passing = [
+                each
+                for each in passing
+                if each in covering or outweighs_coverage(each, rival, self.unquantized, self.cost)
+            ]
             candidates = [each for each in candidates if keeps_coverage(each, full)]
         return self._best_in_time(passing, candidates)
 
@@ -82,13 +86,6 @@ class Objective:
         if candidate not in self._losses:
             self._losses[candidate] = self._measure_loss(candidate)
         return self._losses[candidate]
-
-    def _outweighs_coverage(self, candidate: Candidate, rival: Candidate) -> bool:
-        """Against a poor rival, it need only be faster."""
-        if rival.accuracy.sqnr_db < POOR_DB:
-            is_faster = candidate.seconds(self.cost) * (1 + SAME_TIME) < rival.seconds(self.cost)
-            return is_faster and is_mostly_quantized(candidate, rival)
-        return is_worth_its_coverage(candidate, rival, self.unquantized, self.cost)
 
     def _best_in_time(self, passing: Sequence[Candidate], others: Sequence[Candidate]) -> Candidate:
         limit = self.time_limit([*passing, *others])

@@ -88,9 +88,9 @@ class Planner:
         return self.settings.has_goal or self.empty.effort == BEST.name
 
     @property
-    def is_hurried(self) -> bool:
-        """Whether the search must be sparing: the model is slow to run, and the user has not asked for more."""
-        return not self.is_thorough and self.samples_within(RUN_WORK) < SAMPLES
+    def is_slow(self) -> bool:
+        """Whether each run takes long, and the effort does not allow for that."""
+        return self.empty.effort != BEST.name and self.samples_within(RUN_WORK) < SAMPLES
 
     def samples_within(self, work: float) -> int:
         """How many samples so many multiply-adds run."""

@@ -5,31 +5,44 @@ that is nearest to it in the graph, and the kernels that no move changes cancel 
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from qdqtool.cost.model import CostModel
 from qdqtool.graph.model import Node, Weight
+from qdqtool.search.budget import Budget
 from qdqtool.search.candidate import Candidate
-from qdqtool.search.constants import FREE, PRICING_GROUPS
+from qdqtool.search.constants import FREE, PRICING_DISTANCE
 from qdqtool.search.moves import Move
 
 _Nearest = Mapping[str, tuple[int, int]]
 """For the name of a node or a tensor, the distance to the nearest move, and that move's number."""
 
 
-def priced(base: Candidate, moves: Sequence[Move], cost: CostModel) -> list[Move]:
-    """The moves, each with what it alone would cost `base`. They are for different units, in running order."""
-    found, free = list(moves), FREE * base.seconds(cost)
-    for first in range(min(PRICING_GROUPS, len(moves))):
-        group = moves[first::PRICING_GROUPS]
+def priced(
+    base: Candidate, moves: Iterable[Sequence[Move]], cost: CostModel, budget: Budget | None = None
+) -> list[list[Move]]:
+    """The moves of each unit, in running order, each with what it alone would cost `base`."""
+    found, free = list(map(list, moves)), FREE * base.seconds(cost)
+    for places in (budget or Budget()).limiting(_far_apart(list(map(len, found)))):
+        group = [found[unit][number] for unit, number in places]
         nearest = _nearest(base, group)
         before, after = (_seconds_near(each, cost, nearest, len(group)) for each in (base, base.after(group)))
-        found[first::PRICING_GROUPS] = (
-            replace(move, cost=new - old if abs(new - old) > free else 0)
-            for move, old, new in zip(group, before, after, strict=True)
-        )
+        for (unit, number), move, old, new in zip(places, group, before, after, strict=True):
+            found[unit][number] = replace(move, cost=new - old if abs(new - old) > free else 0)
     return found
+
+
+def _far_apart(counts: Sequence[int]) -> list[list[tuple[int, int]]]:
+    """The numbers of the units and of their moves, in as few groups as keep the units of each group apart."""
+    groups: list[list[tuple[int, int]]] = []
+    for unit, count in enumerate(counts):
+        fitting = [group for group in groups if group[-1][0] <= unit - PRICING_DISTANCE]
+        fresh: list[list[tuple[int, int]]] = [[] for _ in range(count - len(fitting))]
+        groups += fresh
+        for number, group in zip(range(count), (*fitting, *fresh), strict=False):
+            group.append((unit, number))
+    return groups
 
 
 def _seconds_near(candidate: Candidate, cost: CostModel, nearest: _Nearest, count: int) -> list[float]:

@@ -1,6 +1,6 @@
 """The moves that buy accuracy for one unit, and the table of what each gains and costs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from calib_formats.samples import count_samples
@@ -13,7 +13,7 @@ from qdqtool.reasons import Reason, Remedy, Step
 from qdqtool.schemes.table import SCHEMES
 from qdqtool.search.budget import Budget
 from qdqtool.search.candidate import Candidate
-from qdqtool.search.constants import GOOD_DB, LEAST_GAIN, MEASURED_SHARE
+from qdqtool.search.constants import LEAST_GAIN, MEASURED_SHARE
 from qdqtool.search.knapsack import SensitivityTable
 from qdqtool.search.moves import Move, float_move
 from qdqtool.search.planner import Planner, form_of, must_fold
@@ -61,26 +61,29 @@ def forms_of(planner: Planner) -> Iterator[Form]:
             yield Form(Remedy.WIDER_FORMAT(format=format.upper()), other)
 
 
-def is_good_for_now(candidate: Candidate) -> bool:
-    return candidate.planner.is_hurried and candidate.accuracy.level_db >= GOOD_DB
-
-
-def measure_remedies(seed: Candidate, cost: CostModel, budget: Budget) -> SensitivityTable:
+def measure_remedies(seed: Candidate, cost: CostModel, budget: Budget, floats_only: bool) -> SensitivityTable:
     """What each unit of the seed causes of its noise, and each move that would lower that."""
     units = find_units(seed.planner.model, seed.plan)
     sensitivity = measure_sensitivity(seed, [part for unit in units for part in unit.parts], budget)
     noises = {unit: noise for unit in units if (noise := sum(map(sensitivity.of, unit.parts)))}
     noisy, kinds = _noisiest(noises), list(_float_moves(seed.planner, list(noises), sensitivity))
-    forms = [] if is_good_for_now(seed) else list(forms_of(seed.planner))
+    forms = [] if floats_only else list(forms_of(seed.planner))
     for form in track(forms, "Trying remedies", len(forms)):
         budget.need()
         kinds.append(_measured(seed, _fitted(seed, noisy, form), sensitivity))
-    moves: dict[Unit, list[Move]] = {unit: [] for unit in noises}
-    for kind in kinds:
-        budget.need()
-        for unit, move in zip(kind, priced(seed, list(kind.values()), cost), strict=True):
-            moves[unit].append(replace(move, lost_coverage=_lost_coverage(seed, move)))
+    offers = ([kind[unit] for kind in kinds if unit in kind] for unit in noises)
+    moves = {
+        unit: [replace(move, lost_coverage=_lost_coverage(seed, move)) for move in own]
+        for unit, own in zip(noises, priced(seed, offers, cost, budget), strict=True)
+    }
     return SensitivityTable(noises, moves)
+
+
+def measure_units(candidate: Candidate, units: Collection[Unit], budget: Budget) -> dict[Unit, float]:
+    """The noise that each of these units causes, as far as the candidate still quantizes it."""
+    parts = [part for unit in units for part in unit.parts if candidate.plan.nodes.keys() >= set(part.nodes)]
+    sensitivity = measure_sensitivity(candidate, parts, budget)
+    return {unit: noise for unit in units if (noise := sum(map(sensitivity.of, unit.parts)))}
 
 
 def attention_move(seed: Candidate) -> Move | None:

@@ -88,8 +88,10 @@ def _by_rules(planner: Planner, data: DataSplit, budget: Budget) -> Outcome:
         best = best.after(filter(None, [rounding_move(best, data, budget)]))
     except OutOfTime:
         finished = False
-    if best.plan.source != "random" and best.accuracy.sqnr_db < least_sqnr(best.plan) and data.selection is not None:
-        best = with_fallback(best.on(data.selection), is_harmed=True).on(data.test)
+    if best.plan.source != "random" and best.accuracy.sqnr_db < least_sqnr(best.plan) and data.test is not None:
+        tried = best.on(data.selection) if data.is_held_out else best
+        if (mended := with_fallback(tried, is_harmed=True)) is not tried:
+            best = mended.on(data.test)
     others = (unquantized(planner),) if best.plan.nodes else ()
     return Outcome(best, others, finished=finished)
 
@@ -103,7 +105,13 @@ class _Search:
             plain = unquantized(planner).on(data.selection)
             least_db = least_sqnr(plain.plan) if goal else constants.POOR_DB + constants.CLEAR_GAIN_DB
             self.float = with_fallback(plain, is_harmed=plain.accuracy.sqnr_db < min(least_db, least_sqnr(plain.plan)))
+        self.selection = data.selection
         seed = self._seed(planner)
+        if self._is_in_doubt(seed.candidate, goal):
+            self.selection = data.wide_selection
+            seed = replace(seed, candidate=seed.candidate.on(self.selection))
+        if self._is_in_doubt(self.float, goal):
+            self.float = self.float.on(data.wide_selection)
         cost = seed.cost if self.keeps_format else planner.cost
         self.trials = Trials(Objective(goal, True, cost, self.float) if goal else self._floor(cost), budget)
         self.objective, self.ascents = self.trials.objective, [Ascent(seed, self.trials, data)]
@@ -149,9 +157,17 @@ class _Search:
                 ascent.buy_accuracy()
 
     def _seed(self, planner: Planner) -> Seed:
-        ruled = Candidate(planner, replace(planner.place(), fp32=self.float.plan.fp32), self.data.selection)
+        ruled = Candidate(planner, replace(planner.place(), fp32=self.float.plan.fp32), self.selection)
         with progress("Finding the fastest plan"):
             return fastest_seed(ruled, self.float, planner.costs_at_larger_batches(), self.keeps_format)
+
+    @staticmethod
+    def _is_in_doubt(candidate: Candidate, goal: Goal) -> bool:
+        """Whether the first samples fail to show that it keeps a score."""
+        if goal.min_score is None:
+            return False
+        with progress("Running a candidate"):
+            return (verdict := candidate.accuracy.verdict) is not None and goal.margin_db(verdict) < 0
 
     def _floor(self, cost: CostModel) -> Objective:
         """A model that misses it in float has none."""
@@ -197,7 +213,7 @@ class _Search:
 
     def _widen_frontier(self) -> None:
         """Run candidates for the frontier's sake. If time runs out meanwhile, the search is still whole."""
-        rows = constants.FRONTIER_ROWS.start + (not self.planners[0].is_hurried)
+        rows = constants.FRONTIER_ROWS.start + (not self.planners[0].is_slow)
         with suppress(OutOfTime):
             for _ in range(2):
                 if 1 < len(frontier := self._frontier()) < rows:

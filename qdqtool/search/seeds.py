@@ -7,7 +7,7 @@ from itertools import accumulate
 from qdqtool.cost.model import CostModel
 from qdqtool.reasons import Why
 from qdqtool.search.candidate import Candidate
-from qdqtool.search.constants import DESCENTS, LEAST_COVERAGE, PRICING_GROUPS, TIE
+from qdqtool.search.constants import DESCENTS, LEAST_COVERAGE, PRICING_DISTANCE, TIE
 from qdqtool.search.coverage import is_worth_its_coverage, keeps_coverage
 from qdqtool.search.moves import Move, float_move
 from qdqtool.search.planner import must_fold
@@ -35,12 +35,12 @@ def fastest_seed(ruled: Candidate, unquantized: Candidate, costs: Iterable[CostM
     # Weights alone are quantized for their size too, which no estimate prices.
     has_activations = any(len(entry.sites) > 1 for entry in ruled.placed.nodes.values())
     for cost in costs:
-        everything = folded.after(move for move in priced(folded, unfolding, cost) if move.cost <= 0)
+        everything = folded.after(move for (move,) in priced(folded, zip(unfolding), cost) if move.cost <= 0)
         if not has_activations:
             break
         fastest = with_faster_floats(everything, cost)
-        is_kept = keeps_coverage(fastest, everything) or is_worth_its_coverage(fastest, everything, unquantized, cost)
-        if keeps_format and not is_kept:
+        gives_up_coverage = keeps_format and not keeps_coverage(fastest, everything)
+        if gives_up_coverage and not is_worth_its_coverage(fastest, everything, unquantized, cost):
             fastest = with_faster_floats(everything, cost, least_coverage=LEAST_COVERAGE)
         gains = fastest.seconds(cost) * (1 + TIE * keeps_format) < unquantized.seconds(cost)
         if gains and fastest.placed.nodes:
@@ -54,19 +54,20 @@ def with_faster_floats(
     """The candidate with the units, and the links, that are faster in float left in float."""
     for _ in range(rounds):
         units = find_units(candidate.planner.model, candidate.plan)
-        best: dict[Unit, Move] = {}
-        for names in ({u: u.nodes for u in units}, {u: u.links for u in units if u.links and u.layers}):
-            free = {unit: nodes for unit, nodes in names.items() if all(map(candidate.planner.is_free, nodes))}
-            why = Why.FASTER_BY_ESTIMATE()
-            moves = priced(candidate, [float_move(nodes, why) for nodes in free.values()], cost)
-            for unit, move in zip(free, moves, strict=True):
-                if move.cost < (best[unit].cost if unit in best else 0):
-                    best[unit] = move
+        offers = priced(candidate, (_ways_to_float(candidate, unit) for unit in units), cost)
+        gaining = ((unit, [move for move in own if move.cost < 0]) for unit, own in zip(units, offers, strict=True))
+        best = {unit: min(own, key=lambda move: move.cost) for unit, own in gaining if own}
         taken = _within(candidate, list(best.values()), max(candidate.coverage - least_coverage, 0))
-        if (faster := _with_gains(candidate, [best[u] for u in units if best.get(u) in taken], cost)) is candidate:
+        if (faster := _with_gains(candidate, [move for move in best.values() if move in taken], cost)) is candidate:
             break
         candidate = faster
     return candidate
+
+
+def _ways_to_float(candidate: Candidate, unit: Unit) -> list[Move]:
+    """The whole unit, and its links alone."""
+    ways = [unit.nodes, *([unit.links] if unit.links and unit.layers else [])]
+    return [float_move(nodes, Why.FASTER_BY_ESTIMATE()) for nodes in ways if all(map(candidate.planner.is_free, nodes))]
 
 
 def _within(candidate: Candidate, moves: Sequence[Move], coverage: float) -> set[Move]:
@@ -82,7 +83,7 @@ def _within(candidate: Candidate, moves: Sequence[Move], coverage: float) -> set
 
 def _with_gains(candidate: Candidate, moves: Sequence[Move], cost: CostModel) -> Candidate:
     """Neighbours may each gain from the same kernel, so if all the moves do not gain together, fewer are taken."""
-    for taken in (moves, moves[::PRICING_GROUPS]):
+    for taken in (moves, moves[::PRICING_DISTANCE]):
         if (faster := candidate.after(taken)).seconds(cost) < candidate.seconds(cost):
             return faster
     return candidate

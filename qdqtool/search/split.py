@@ -39,6 +39,19 @@ class DataSplit:
         return self._evaluator(self._selected) if self.chooses else None
 
     @cached_property
+    def wide_selection(self) -> Evaluator | None:
+        """For a goal of score, many more samples if there are: its doubt costs more speed than any other."""
+        planner, stats = self.planner, self.planner.stats
+        count = min(planner.samples_within(SCORE_RUN_WORK), MOST_SAMPLES)
+        if planner.settings.min_score is None or "gptq" in planner.empty.enabled or count < 2 * len(self._selected):
+            return self.selection
+        samples = self._choosers()
+        if self.calibration is not None:
+            samples = self._samples_of(fitted_batches(self.calibration, stats, planner.source.original.inputs))
+        wide = list(islice(samples, count))
+        return self._evaluator(wide) if len(wide) > len(self._selected) else self.selection
+
+    @cached_property
     def test(self) -> Evaluator | None:
         """With a goal, all that there are; otherwise as many as the effort allows."""
         planner, other = self.planner, self.validation or (None if self.is_calibration else self.data)
@@ -75,20 +88,13 @@ class DataSplit:
 
     @cached_property
     def _selected(self) -> list[Batch]:
-        planner, stats = self.planner, self.planner.stats
-        samples: Iterable[Batch] = self._halves[0]
-        if self.validation is not None and stats.fitted_samples:
-            samples = chain(stats.held_out_samples.values(), samples)
-        if planner.settings.min_score is None:
-            count = SAMPLES if planner.settings.has_goal else self._effort_count(1)
-        elif "gptq" in planner.empty.enabled:
-            count = SAMPLES
-        else:  # the doubt about a score costs more speed than any other, and only more samples lower it
-            count = min(max(self._affordable(SCORE_RUN_WORK), SAMPLES), MOST_SAMPLES)
-            if self.calibration is not None and count > len(stats.fitted_samples):
-                inputs = planner.source.original.inputs
-                samples = self._samples_of(fitted_batches(self.calibration, stats, inputs))
-        return list(islice(samples, count))
+        return list(islice(self._choosers(), SAMPLES if self.planner.settings.has_goal else self._effort_count(1)))
+
+    def _choosers(self) -> Iterator[Batch]:
+        """The stored samples that may choose."""
+        stats = self.planner.stats
+        spare = stats.held_out_samples.values() if self.validation is not None and stats.fitted_samples else ()
+        return chain(spare, self._halves[0])
 
     @cached_property
     def _halves(self) -> tuple[list[Batch], list[Batch]]:

@@ -42,6 +42,12 @@ class Trials:
         if self.gain_db(candidate, moved) <= least_db:
             self.quantized = [each for each in self.quantized if each is not moved]
             return candidate
-        gain = self.objective.loss(candidate) - self.objective.loss(moved)
-        moved.moves = (*candidate.moves, replace(move, gain=gain))
-        return moved
+        return self.credited(candidate, moved)
+
+    def credited(self, before: Candidate, after: Candidate) -> Candidate:
+        """The candidate that one move made, with what that was found to gain and to cost written into the move."""
+        objective, (*earlier, move) = self.objective, after.moves
+        gain = objective.loss(before) - objective.loss(after)
+        seconds = after.seconds(objective.cost) - before.seconds(objective.cost)
+        after.moves = (*earlier, replace(move, gain=gain, cost=seconds))
+        return after

@@ -24,11 +24,13 @@ _FEW_VALUES = 32
 """With so few, two right runs that round differently can lie far apart."""
 
 
-def deliverable(model: Model, plan: Plan, evaluator: Evaluator | None) -> tuple[Model, Plan]:
+def deliverable(
+    model: Model, plan: Plan, evaluator: Evaluator | None, known_db: float = math.inf
+) -> tuple[Model, Plan]:
     """The plan's emitted model as it is to be written, and the plan that gives just that file again.
 
     With an `evaluator`, its first batch runs in a default session. Raises `VerificationError` if the optimizer breaks
-    the model whatever barriers it has.
+    the model whatever barriers it has. `known_db` is the `typical_db` that it was found to have, run as written.
     """
     target = TARGETS[plan.target]
     if evaluator is not None and (check := target.check):
@@ -39,7 +41,7 @@ def deliverable(model: Model, plan: Plan, evaluator: Evaluator | None) -> tuple[
         return with_barriers(model, plan.barriers_everywhere), plan
     for everywhere in dict.fromkeys((plan.barriers_everywhere, True)):
         guarded = with_barriers(model, everywhere)
-        if (fault := _optimizer_fault(guarded, evaluator)) is None:
+        if (fault := _optimizer_fault(guarded, evaluator, known_db)) is None:
             return guarded, replace(plan, barriers_everywhere=everywhere)
     raise VerificationError(
         "Nothing was written, since the result would be wrong in a default ONNX Runtime session. Try "
@@ -59,17 +61,17 @@ def _lacks_kernels(model: Model) -> bool:
     return has_fp4(model) or any(t.dtype is not None and t.dtype == BFLOAT16 for t in model.tensors().values())
 
 
-def _optimizer_fault(model: Model, evaluator: Evaluator) -> str | None:
+def _optimizer_fault(model: Model, evaluator: Evaluator, known_db: float) -> str | None:
     """What goes wrong with the optimizer on, and does not with it off."""
     try:
-        optimized = _sqnr(model, evaluator, optimize=True)
+        optimized = _typical_db(model, evaluator, optimize=True)
         fault = f"its SQNR falls to {optimized:.1f} dB."
     except InputError as error:
         optimized, fault = -math.inf, f"it does not run: {error.__cause__ or error}"
-    if optimized >= _SOUND_DB:
+    if optimized >= min(_SOUND_DB, known_db - _CLEAR_LOSS_DB / 2):
         return None
     try:
-        as_written = _sqnr(model, evaluator, optimize=False)
+        as_written = _typical_db(model, evaluator, optimize=False)
     except InputError:  # there is no kernel for one of its operators in FP16
         return None
     values = sum(np.size(output) for output in next(iter(evaluator.reference_outputs)).values())
@@ -77,13 +79,12 @@ def _optimizer_fault(model: Model, evaluator: Evaluator) -> str | None:
     return fault if optimized < as_written - _CLEAR_LOSS_DB - chance_db else None
 
 
-def _sqnr(model: Model, evaluator: Evaluator, optimize: bool) -> float:
-    """On the first batch, against the input model."""
+def _typical_db(model: Model, evaluator: Evaluator, optimize: bool) -> float:
+    """Of the first batch's median sample. A fault spoils them all, while rounding alone can tip a few either way."""
     source, batch = evaluator.source, next(iter(evaluator.batches))
     halves = {spec.name: batch[spec.name].astype(FLOAT16) for spec in model.inputs if spec.dtype == FLOAT16}
     with OrtRunner(source.head(model), OrtOptions(optimize, custom_op_libraries=source.libraries)) as runner:
         outputs = runner.run(batch | halves)
     accumulator = Accumulator(source.head(source.original), evaluator.scoring, evaluator.spec)
     accumulator.add(batch, next(iter(evaluator.reference_outputs)), outputs)
-    verdict = accumulator.verdict()
-    return verdict.loss_db if verdict.sqnr_db is None else verdict.sqnr_db
+    return accumulator.verdict().typical_db

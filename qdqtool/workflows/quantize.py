@@ -1,5 +1,6 @@
 """`qdqtool quantize`."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -224,7 +225,8 @@ def _save(
     model, plan, verdict, evaluator = best.emit(), best.plan, best.accuracy.verdict, best.evaluator
     probe = check_rewrite(source, model, plan, evaluator) if source.is_imported else evaluator
     warn_of_refusals(refusals := unrepaired(model))
-    (delivered, plan), summary = deliverable(model, plan, probe), summarize(best)
+    known_db = verdict.typical_db if verdict and probe is evaluator and not best.accuracy.fault else math.inf
+    (delivered, plan), summary = deliverable(model, plan, probe, known_db), summarize(best)
     with atomic_outputs() as outputs:
         size = None if path is None else save_model(delivered, path, outputs)
         if plan_path is not None:

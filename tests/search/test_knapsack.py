@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -29,7 +30,7 @@ def search(table, goal_db, bias=1.0, floor=1e-12):
         return -10 * math.log10(floor + bias * table.noise_with(choice)) - goal_db
 
     runs = []
-    *_, best = (), *table.reach(margin(()), margin)
+    *_, best = (), *table.reach({(): margin(())}, margin)
     return best, margin(best), len(runs) - 2
 
 
@@ -65,6 +66,24 @@ def test_the_choice_holds_and_is_near_the_cheapest(seed, halfway):
 def test_an_unreachable_goal_gives_the_most_accurate_choice():
     best, margin, _ = search(table_of([1e-3, 1e-5, 1e-4], [1, 1, 1]), 90, floor=1e-8)
     assert (indices(best), margin < 0) == ({0, 1, 2}, True)
+
+
+def test_a_corrected_table_leaves_what_was_measured_and_keeps_the_moves_that_were_needed():
+    table = table_of([1e-2, 1e-2, 1e-8, 1e-3], [1] * 4, halfway=True)
+    units = list(table.noises)
+    choice = tuple(next(m for m in table.moves[unit] if m.reason.code == "per_token") for unit in units[:2])
+    left = table.noises[units[1]] - choice[1].gain
+    corrected = table.corrected(choice, dict(zip(units, [0.5, 1e-9, 1e-2, 1e-4], strict=True)))
+    assert corrected.noise_with(corrected.counterparts(choice)) == pytest.approx(0.5 + left + 1e-2 + 1e-4)
+
+
+def test_coverage_that_nothing_else_needs_does_not_make_a_move_dear():
+    table = table_of([5e-2, 3e-2, 3e-2], [2, 4, 4])
+    first, *others = table.moves.values()
+    first[:] = [replace(first[0], lost_coverage=5)]
+    for moves in others:
+        moves[:] = [replace(moves[0], lost_coverage=0)]
+    assert indices(table.best_within(8, 5)) == {0, 1}
 
 
 def test_a_move_that_saves_time_is_taken_with_nothing_to_spend():

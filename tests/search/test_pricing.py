@@ -35,12 +35,13 @@ def rotated(nodes):
     return Move(Remedy.ROTATION(block=16), nodes, dict.fromkeys(nodes, NodeSettings("int8", rotation=16)))
 
 
-def prices(build, move_of, **settings):
+def prices(build, *ways, **settings):
     """For each unit's move, in milliseconds: its price, and what it alone adds to the estimate."""
     net, model, shapes = build()
     planner = planner_for(model, net.batches(2), shapes=(shapes,), **settings)
     base = Candidate(planner, planner.place())
-    moves = priced(base, [move_of(unit.nodes) for unit in find_units(planner.model, base.plan)], planner.cost)
+    offers = ([way(unit.nodes) for way in ways] for unit in find_units(planner.model, base.plan))
+    moves = [move for own in priced(base, offers, planner.cost) for move in own]
     before, *after = (summarize(each).estimate.milliseconds for each in (base, *(base.after([m]) for m in moves)))
     return [1000 * move.cost for move in moves], [each - before for each in after]
 
@@ -53,6 +54,11 @@ def test_it_is_the_change_of_the_whole_estimate(build, move_of, effort):
     quoted, changes = prices(build, move_of, effort=effort)
     assert len(quoted) == 8 and max(changes) > 0
     assert quoted == pytest.approx(changes, rel=0.01, abs=1e-4)
+
+
+def test_moves_of_several_kinds_share_a_list_of_kernels_and_keep_their_prices():
+    quoted, changes = prices(blocks, in_float, rotated)
+    assert len(quoted) == 16 and quoted == pytest.approx(changes, rel=0.01, abs=1e-4)
 
 
 def test_it_is_negative_for_a_layer_that_is_faster_in_float():

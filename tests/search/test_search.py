@@ -1,16 +1,25 @@
 """What `quantize` decides by running the model."""
 
+import itertools
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from calib_formats.dataset import Dataset
 from qdqtool import quantize
 from qdqtool.emission.emit import emit
 from qdqtool.errors import InputError, VerificationError
+from qdqtool.evaluation.gates import Goal
 from qdqtool.graph.files.to_onnx import to_onnx
 from qdqtool.notices import display
+from qdqtool.search import remedies
+from qdqtool.search.budget import Budget
 from qdqtool.search.rounding import gptq
+from qdqtool.search.search import search
+from qdqtool.search.split import DataSplit
+from qdqtool.settings import Scoring
 from tests.support.fitted import plan_for, planner_for, uneven
 from tests.support.graphs import C, Net, convnet, mlp, transformer
 from tests.support.judging import model_sqnr, outputs_of
@@ -73,6 +82,30 @@ def test_with_no_goal_a_short_result_takes_only_what_is_cheap():
     assert model_sqnr(model, result.proto, net.batches(seed=9)) > plain.sqnr_db + 10
     assert result.coverage >= 95
     assert result.estimate.speedup >= 0.9 * plain.estimate.speedup
+
+
+def test_a_layer_that_the_first_attribution_misses_is_found_by_the_next(monkeypatch):
+    net, model = deep(layers=4)
+    wanted_db = model_sqnr(model, quantize(model, net.batches(5)).proto, net.batches(seed=9))
+    measure, calls = remedies.measure_sensitivity, itertools.count()
+
+    def blind_at_first(*arguments):
+        found, sight = measure(*arguments), 1 if next(calls) else 1e-9
+        return replace(found, noises={p: n * (sight if "layer2" in p.nodes else 1) for p, n in found.noises.items()})
+
+    monkeypatch.setattr(remedies, "measure_sensitivity", blind_at_first)
+    result = quantize(model, net.batches(5), min_sqnr=wanted_db - 3, shapes="x=512x32x128")
+    assert [used.nodes for used in result.remedies if used.remedy_code == "float"] == [("layer2",)]
+
+
+@pytest.mark.parametrize(("min_score", "is_wide"), [(50, False), (99.9, True)])
+def test_many_samples_are_run_only_while_a_score_is_in_doubt(min_score, is_wide):
+    net, model = mlp()
+    batches, goal = net.batches(40), Goal(min_score=min_score)
+    planner = planner_for(model, batches, min_score=min_score, scoring=Scoring(metric="top1"))
+    outcome = search(planner, DataSplit(planner, Dataset(batches.__iter__, len(batches))), goal, Budget())
+    counts = [each.evaluator.sample_count for each in (outcome.selected, *outcome.frontier)]
+    assert (max(counts) > 64) == is_wide
 
 
 def test_a_goal_is_met_on_other_data_by_mending_the_culprit_alone():

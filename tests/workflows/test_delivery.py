@@ -76,6 +76,20 @@ def test_a_result_that_stays_wrong_is_not_written(monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_one_sample_that_rounding_tips_is_no_fault_of_the_optimizer(monkeypatch):
+    class Tipping(delivery.OrtRunner):
+        def __init__(self, model, options):
+            super().__init__(model, options)
+            self.first = -1 if options.optimize else 1
+
+        def run(self, batch):
+            return {name: np.concatenate([self.first * y[:1], y[1:]]) for name, y in super().run(batch).items()}
+
+    monkeypatch.setattr(delivery, "OrtRunner", Tipping)
+    net, model = convnet()
+    assert qdqtool.quantize(model, net.batches(8)).sqnr_db > 25
+
+
 def test_a_stripped_model_keeps_its_barriers_and_its_gpu(tmp_path):
     net, model = large_bias()
     quantized = qdqtool.quantize(model, net.batches(), effort="fast", gpu="t4").proto

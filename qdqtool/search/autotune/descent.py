@@ -69,7 +69,7 @@ class Descent:
 
         try:
             table, _ = measure_exclusions(self.rules.on(bench.check), bench.budget)
-            for choice in table.reach(bench.margin_db(self.rules), measure):
+            for choice in table.reach({table.start: bench.margin_db(self.rules)}, measure):
                 if self.reaches_goal(space.candidate(holding(choice))):
                     passed.append(holding(choice))
         except OutOfTime:

@@ -60,7 +60,8 @@ class PatternSpace:
         self.start = Point(tuple(pattern.rule_based for pattern in self.patterns))
         self.float = rules.after([float_move((*plan.nodes, *plan.tables), Why.FLOAT_DELIVERED())])
         parts = [part for pattern in self.patterns for part in pattern.parts if part.nodes[0] in plan.nodes]
-        moves = priced(rules, [float_move(part.nodes, Why.FASTER_IN_FLOAT()) for part in parts], planner.cost)
+        offers = ([float_move(part.nodes, Why.FASTER_IN_FLOAT())] for part in parts)
+        moves = [move for (move,) in priced(rules, offers, planner.cost)]
         self.savings = {part: move.cost for part, move in zip(parts, moves, strict=True)}
         """What each quantized part is estimated to save over float."""
 

@@ -108,17 +108,22 @@ def solve_noises(design: Array, products: Array, guess: Array) -> Array:
         return guess
     if (np.count_nonzero(design, axis=1) == 1).all():
         return np.asarray(design.T @ products / np.maximum(design.sum(axis=0), 1))
-    total = products[(design >= 0).all(axis=1)].mean()
-    prior = noise = guess / guess.sum()
+    total, shares = products[(design >= 0).all(axis=1)].mean(), guess / guess.sum()
+    prior = noise = shares
     variance = 0.01
     for _ in range(20):
         # Solved for the equations and not for the parts, whose number has no limit.
-        spread = (noise + 1 / len(noise)) ** 2 * design
-        pull = np.linalg.solve(spread @ design.T + variance * np.eye(len(design)), products / total - design @ prior)
+        widths = (noise + 1 / len(noise)) ** 2
+        covariance = (spread := widths * design) @ design.T + variance * np.eye(len(design))
+        pull = np.linalg.solve(covariance, products / total - design @ prior)
         noise = np.maximum(prior + pull @ spread, prior / 20)
         variance = max(float(np.mean(np.square(design @ noise - products / total))), 1e-6)
-        prior = guess * np.median(noise[guess > 0] / guess[guess > 0])
-    return np.asarray(noise * total)
+        ratios = np.sort(noise[shares > 0] / shares[shares > 0])
+        prior = shares * ratios[: len(ratios) - len(ratios) // 10].mean()
+    # Beside a ruined part, a quiet one is lost in the doubt. It is not silent, and its guess still ranks it.
+    doubt = np.sqrt(np.maximum(widths - np.sum(spread * np.linalg.solve(covariance, spread), axis=0), 0))
+    blend = np.minimum(np.sqrt(prior * np.maximum(noise, doubt)), 2 * doubt)
+    return np.asarray(np.where(noise < 2 * doubt, blend, noise) * total)
 
 
 def _store_errors(

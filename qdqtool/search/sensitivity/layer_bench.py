@@ -21,7 +21,7 @@ from qdqtool.numerics.formats import FLOAT32, Array
 from qdqtool.plan import OUTPUT, Plan
 from qdqtool.runtimes.reference import reference_runner
 from qdqtool.runtimes.runner import Runner
-from qdqtool.search.constants import BENCH_BATCHES, HURRIED_BENCH_BATCHES
+from qdqtool.search.constants import BENCH_BATCHES, SLOW_BENCH_BATCHES
 from qdqtool.search.planner import Planner
 from qdqtool.search.sensitivity.proxy_outputs import ProxyOutputs
 from qdqtool.storage.scratch import Scratch
@@ -98,7 +98,8 @@ class LayerBench:
 
     def _cache(self, runner: Runner, batches: Iterable[Batch], shown: Mapping[str, str]) -> None:
         self.batches, self._scratch, self._places = list[Batch](), Scratch(), list[dict[str, int]]()
-        for batch in islice(batches, HURRIED_BENCH_BATCHES if self.planner.is_hurried else BENCH_BATCHES):
+        count = SLOW_BENCH_BATCHES if self.planner.is_slow else BENCH_BATCHES
+        for batch in islice(batches, count):
             self._places.append(self._put(runner.run(batch), shown))
             self.batches.append(batch)
             if self._scratch.size_bytes * (1 + 1 / len(self.batches)) > _CACHE_BYTES:
