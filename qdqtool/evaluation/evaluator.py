@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -48,6 +48,11 @@ class Evaluator:
     source: SourceModel
     batches: Iterable[Batch]
     scoring: Scoring = field(default_factory=Scoring)
+    parts: tuple["Evaluator", ...] = ()
+    """Those that it was joined from, which have run the user's model already."""
+
+    def joined(self, other: "Evaluator") -> "Evaluator":
+        return replace(self, batches=[*self.batches, *other.batches], parts=(self, other))
 
     @cached_property
     def sample_count(self) -> int:
@@ -55,6 +60,8 @@ class Evaluator:
 
     @cached_property
     def reference_outputs(self) -> "_StoredOutputs":
+        if self.parts:
+            return _StoredOutputs(outputs for part in self.parts for outputs in part.reference_outputs)
         # ONNX Runtime cannot load the very newest opsets, nor run every operator of the very oldest.
         is_runnable = _RUNNABLE_OPSET <= self.source.original.opset <= NEWEST_OPSET
         model = self.source.original if is_runnable else self.source.prepared

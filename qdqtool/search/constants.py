@@ -8,6 +8,8 @@ ALLOWANCE = 0.1
 """With no goal, accuracy may cost this share of the fastest candidate's time."""
 TIE = 0.02
 """Two plans of one model differ in a few kernels, but the estimate cannot tell them apart more finely than this."""
+CLOSE_ENOUGH = ALLOWANCE / 2
+"""A slow model that keeps the goal within this share of the fastest time is not searched for minutes more."""
 SAME_TIME = 0.002
 """Times this close are printed alike."""
 FLOOR = Goal(min_sqnr=15, min_score=90)

@@ -58,6 +58,10 @@ class Objective:
     def passing(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         return [each for each in candidates if self.margin_db(each) >= 0]
 
+    def has_enough(self, candidate: Candidate) -> bool:
+        """Whether more accuracy is worth no time."""
+        return self.margin_db(candidate) >= 0 if self.is_asked else is_ample(candidate)
+
     def time_limit(self, candidates: Sequence[Candidate]) -> float:
         """No slower candidate can win against these."""
         fastest, passing = (
@@ -80,6 +84,13 @@ class Objective:
             return math.inf
         margin_db = self.goal.margin_db(verdict, assured=False)
         return None if margin_db >= 0 and (not self.is_asked or all_passed(self.goal.gates(verdict))) else -margin_db
+
+    def is_unlucky(self, tested: Candidate) -> bool:
+        """Whether close calls took its score under the goal, though their margins say that other data will keep it."""
+        verdict, least = tested.accuracy.verdict, self.goal.min_score
+        if not self.is_asked or least is None or verdict is None or verdict.score is None:
+            return False
+        return verdict.score.value < least and self.goal.margin_db(verdict, assured=False) >= 0
 
     def loss(self, candidate: Candidate) -> float:
         """Its mean relative noise: in the outputs or, where those are too small to tell, in tensors before them."""

@@ -60,6 +60,12 @@ class DataSplit:
         count = MOST_SAMPLES if planner.settings.has_goal else self._effort_count(TEST_RUNS)
         return self._evaluator(list(islice(self._halves[1] if other is None else self._samples_of(other), count)))
 
+    def pooled(self, selection: Evaluator | None) -> Evaluator | None:
+        """The test samples, and the selection's with them, unless the user has named the data to test on."""
+        if self.test is None or selection is None or self.validation or not (self.is_calibration or self.data is None):
+            return self.test
+        return self.test.joined(selection)
+
     @property
     def is_held_out(self) -> bool:
         """Whether the test samples fitted nothing. Plain ranges come from all the samples."""

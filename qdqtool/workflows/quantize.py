@@ -170,6 +170,7 @@ def quantize(
         split.test.check_goal(goal)
     outcome = search(planner, split, goal, time) if saved is None else Outcome(complete_plan(planner, saved, split))
     best = outcome.best
+    is_held_out = split.is_held_out and best.evaluator is split.test
     notices.refuse_if_empty(best)
     notices.explain_input(best.planner, best.plan, flags if saved is None else None)
     is_for_timing = best.plan.source == "random" and best.accuracy.verdict is not None  # its values mean nothing
@@ -179,10 +180,10 @@ def quantize(
         warn(complaint)
     gates = goal.gates(best.accuracy.verdict, "there were no samples to run")
     if all_passed(gates) or not outcome.finished:
-        result = _save(outcome, goal, gates, split.is_held_out, bool(complaint), path, plan_path)
+        result = _save(outcome, goal, gates, is_held_out, bool(complaint), path, plan_path)
     if not all_passed(gates):
         raise notices.missed_goal(goal, gates, best, None if outcome.finished else path)
-    notices.warn_of_doubts(goal, outcome, split.is_held_out)
+    notices.warn_of_doubts(goal, outcome, is_held_out)
     return result
 
 

@@ -108,6 +108,30 @@ def test_many_samples_are_run_only_while_a_score_is_in_doubt(min_score, is_wide)
     assert (max(counts) > 64) == is_wide
 
 
+def with_a_close_call_held_out(model, width):
+    """Clear votes for one class each, and one that leads by less than a step of INT8, but more than one of FP16."""
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        rows = (np.eye(width)[random.integers(width, size=120)] + random.uniform(0, 0.01, (120, width))).astype("f")
+        rows[-1, :2], rows[-1, 2:] = (0.504, 0.505), random.uniform(0, 0.01, width - 2)
+        batches = [{"x": each} for each in np.split(rows, 15)]
+        if any((each["x"] == rows[-1]).all() for each in planner_for(model, batches).stats.held_out_samples.values()):
+            return batches
+    raise AssertionError
+
+
+def test_one_close_call_among_few_held_out_samples_does_not_cost_the_speed_unless_they_are_the_users_own():
+    net, width = Net(), 512
+    model = net.model(net.MatMul(net.MatMul(net.input("n", width), np.eye(width)), np.eye(width)))
+    batches = with_a_close_call_held_out(model, width)
+    options = {"min_score": 98, "metric": "top1", "shapes": f"x=4096x{width}", "effort": "fast"}
+    result = quantize(model, batches, **options)
+    assert (result.format, result.checked_samples, result.held_out) == ("int8", 64, False)
+    assert result.score.value == result.gates[0].value == 100 * 63 / 64
+    strict = quantize(model, batches, validation_data=batches[-4:], **options)
+    assert (strict.checked_samples, strict.held_out, strict.score.value) == (32, True, 100)
+
+
 def test_a_goal_is_met_on_other_data_by_mending_the_culprit_alone():
     net, model = deep()
     result = quantize(model, net.batches(5), min_sqnr=28)
