@@ -12,7 +12,7 @@ from qdqtool.search.coverage import keeps_coverage
 from qdqtool.search.fallback import with_fallback
 from qdqtool.search.knapsack import Choice
 from qdqtool.search.moves import float_move
-from qdqtool.search.remedies import attention_move, measure_remedies
+from qdqtool.search.remedies import Depth, attention_move, measure_remedies
 from qdqtool.search.rotations import rotation_move
 from qdqtool.search.rounding.gptq import rounding_move
 from qdqtool.search.seeds import Seed
@@ -35,15 +35,14 @@ class Ascent:
         if self.base.accuracy.verdict is None:  # it does not run, so no layer's noise can be measured
             return
         self._try_float_attention()
-        is_done = self._is_content() and (self.base is not self._fastest or self.objective.has_enough(self.base))
-        if not is_done or "gptq" in self.base.plan.enabled:
+        if self.base is self._fastest or self._depth() is Depth.ALL or "gptq" in self.base.plan.enabled:
             self._measure_table()
 
     def buy_accuracy(self) -> None:
         """As much as the goal needs. With none, as much as the allowance pays for, and as the floor needs."""
         if self.base.accuracy.verdict and not self._passes(self.base):  # the aim may have been raised
             self._try_float_attention()
-            if not (self._has_all_remedies or self._is_content()):
+            if not self._has_all_remedies and self._depth() is Depth.ALL:
                 self._measure_table()
         if (choices := self._choices) is None:
             return
@@ -56,15 +55,9 @@ class Ascent:
             if self._passes(self._round(choices.run(self._reach_goal(choices)))) or not self._rounding_db:
                 return
 
-    def step_beyond(self, candidate: Candidate) -> None:
-        """Run a candidate that is more accurate than this one, for the frontier."""
-        if self._choices is None and self.base.accuracy.verdict:
-            if (tried := self._float_attention) is not None and tried not in self.trials.quantized:
-                self.trials.run(tried)  # far sooner made than a table
-                return
-            self._measure_table()
-        if self._choices is not None:
-            self._choices.run(self._choices.beyond(candidate))
+    def step_beyond(self, candidate: Candidate) -> Candidate:
+        """Run a candidate that should be more accurate than this one, for the frontier."""
+        return candidate if self._choices is None else self._choices.run(self._choices.beyond(candidate))
 
     @cached_property
     def _float_attention(self) -> Candidate | None:
@@ -84,23 +77,27 @@ class Ascent:
         if not overshoots and self.trials.gain_db(fastest, tried) >= constants.HALF_THE_NOISE_DB:
             self.base, self._choices, self._has_all_remedies = self.trials.credited(fastest, tried), None, False
 
-    def _is_content(self) -> bool:
-        """Whether the base is good enough, and too slow to run, for the search to go to any length."""
-        is_good = self.objective.is_asked or self.base.accuracy.level_db >= constants.GOOD_DB
-        return self.base.planner.is_slow and is_good and self._passes(self.base)
+    def _depth(self) -> Depth:
+        """Less is tried for a good base that is slow to run. One with enough needs a table only for the frontier."""
+        base = self.base
+        if not (base.planner.is_slow and self._passes(base)):
+            return Depth.ALL
+        if self.objective.has_enough(base):
+            return Depth.GUESSED
+        return Depth.FLOATS if base.accuracy.level_db >= constants.GOOD_DB else Depth.ALL
 
     def _measure_table(self) -> None:
-        plain, budget, is_content = self.base, self.trials.budget, self._is_content()
+        plain, budget, depth = self.base, self.trials.budget, self._depth()
         for name in ROTATIONS:
             if move := rotation_move(self.base, name, self.data, budget):
                 self.base = self.trials.better(self.base, move, constants.AIM_DB)
-        corrections = 0 if is_content else 1 if plain.planner.is_slow else constants.CORRECTIONS
+        corrections = 0 if depth is not Depth.ALL else 1 if plain.planner.is_slow else constants.CORRECTIONS
         # A rotation that leaves the seed poor may only have spread the noise that one cheap remedy would remove.
         bases = dict.fromkeys([self.base, *([plain] if self.base.accuracy.sqnr_db < constants.POOR_DB else [])])
-        tables = ((base, measure_remedies(base, self.seed.cost, budget, floats_only=is_content)) for base in bases)
+        tables = ((base, measure_remedies(base, self.seed.cost, budget, depth)) for base in bases)
         rivals = [Choices(base, table, self.seed, self.trials, corrections) for base, table in tables]
         self._choices = min(rivals, key=Choices.noise_in_reach) if rivals[1:] else rivals[0]
-        self.base, self._has_all_remedies = self._choices.base, not is_content
+        self.base, self._has_all_remedies = self._choices.base, depth is Depth.ALL
         self._choices.take_what_is_free()
 
     def _reach_goal(self, choices: Choices) -> Choice:

@@ -61,7 +61,7 @@ class Candidate:
 
     @property
     def coverage(self) -> float:
-        return self.planner.coverage(self.placed)
+        return self.planner.work.coverage(self.placed)
 
     @property
     def changes(self) -> Assignment:

@@ -78,7 +78,7 @@ def find_exclusions_for(start: Candidate, data: DataSplit, goal: Goal) -> AutoEx
         verdict, gates = accuracy.verdict, goal.gates(accuracy.verdict, accuracy.fault or "")
         problem = next((gate.why for gate in gates if gate.why), None)
         sqnr_db = -math.inf if verdict is None or verdict.problem else verdict.sqnr_db
-        ops = find_quantized_ops(candidate.sketch, infer_shapes(candidate.sketch, planner.shapes_at(1)))
+        ops = find_quantized_ops(candidate.sketch, infer_shapes(candidate.sketch, planner.deployment.shapes_at(1)))
         covered = coverage((op.multiply_adds, op.has_narrow_operands) for op in ops)
         runs[choice] = ExclusionRun(
             names, sqnr_db, covered, problem, verdict.score if verdict else None, all_passed(gates)
@@ -103,7 +103,7 @@ def _origins(planner: Planner, names: Container[str]) -> tuple[str, ...]:
 
 def _ranked(planner: Planner, table: SensitivityTable, chosen: Choice, gain_db: float) -> Iterator[Ranked]:
     excluded, noises = {move.nodes for move in chosen}, table.noises
-    work = {unit: sum(planner.work[name] for name in unit.nodes) for unit in noises}
+    work = {unit: sum(planner.work.macs[name] for name in unit.nodes) for unit in noises}
     units = sorted(noises, key=lambda unit: (unit.nodes not in excluded, -noises[unit] / work[unit]))
     left = [max(math.fsum(noises[unit] for unit in units[count:]), 1e-30) for count in range(len(excluded) + 1)]
     for rank, unit in enumerate(units):

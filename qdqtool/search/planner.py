@@ -2,26 +2,23 @@
 
 import hashlib
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from calib_formats.samples import batch_axis
 from qdqtool.cost.measured import Measurement
 from qdqtool.cost.model import CostModel
-from qdqtool.cost.work import WorkCosts
 from qdqtool.efforts import BEST, EFFORTS, PLAIN
 from qdqtool.emission.io_types import choose_io_types
 from qdqtool.emission.sharing import has_shared_weights
 from qdqtool.fitting.passes import fit
 from qdqtool.fitting.range_search import CAUTIOUS, LossWeights
 from qdqtool.graph.model import Model, Node
-from qdqtool.graph.operators.specs import MATMUL_LIKE_OPS, as_weighted_op
-from qdqtool.graph.operators.work import count_macs
 from qdqtool.graph.opset import NEWEST_OPSET
 from qdqtool.graph.quantized.provenance import Role, read_provenance
 from qdqtool.graph.shapes import Shapes, infer_shapes
-from qdqtool.numerics.formats import FORMATS, PRECISIONS, bits_of
+from qdqtool.numerics.formats import FORMATS, PRECISIONS
 from qdqtool.placement.ends import Ends
 from qdqtool.placement.exact import Exactness
 from qdqtool.placement.imported import half_precision_of, nodes_that_were_fp32
@@ -29,15 +26,15 @@ from qdqtool.placement.place import place
 from qdqtool.placement.precision import Precisions, choose_precisions
 from qdqtool.plan import NodePlan, Plan
 from qdqtool.reasons import Reason, Why
-from qdqtool.schemes.table import SCHEMES, is_four_bit
-from qdqtool.search.constants import BATCH_FACTORS, RUN_WORK, SAMPLES
+from qdqtool.schemes.table import SCHEMES
+from qdqtool.search.constants import RUN_WORK, SAMPLES
+from qdqtool.search.deployment import Deployment
+from qdqtool.search.work import Work
 from qdqtool.settings import FLOAT, Assignment, NodeSettings, Settings
 from qdqtool.source import SourceModel
 from qdqtool.stats import ShapeRange, Stats
 from qdqtool.targets.rules import Context
 from qdqtool.targets.table import TARGETS
-from qdqtool.targets.tensorrt.engine.profile import choose_profile, input_ranges
-from qdqtool.targets.tensorrt.platform import Platform
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +47,7 @@ class Planner:
     assignment: Assignment = field(default_factory=dict)
     """What the user has fixed."""
     keep_fp32: Collection[str] = ()
-    deployment: Mapping[str, ShapeRange] = field(default_factory=dict)
+    given_shapes: Mapping[str, ShapeRange] = field(default_factory=dict)
     """The input shapes that `--shapes` gives."""
     measured: tuple[Measurement, ...] = ()
     """The kernels that were timed on the user's device."""
@@ -58,10 +55,6 @@ class Planner:
     @property
     def model(self) -> Model:
         return self.source.prepared
-
-    @property
-    def platform(self) -> Platform:
-        return self._context.platform
 
     @cached_property
     def shapes(self) -> Shapes:
@@ -94,69 +87,19 @@ class Planner:
 
     def samples_within(self, work: float) -> int:
         """How many samples so many multiply-adds run."""
-        return int(work * self.batch_size / self._all_work)
+        return int(work * self.batch_size / self.work.total)
 
     @cached_property
-    def spans(self) -> Mapping[str, ShapeRange]:
-        """The input shapes that the engine is for: those of deployment, or else of calibration."""
-        if not self.deployment:
-            return self.stats.shapes
-        profile, _ = choose_profile(self.model, self.deployment, self.stats.shapes)
-        return {**self.stats.shapes, **input_ranges(self.model, profile)}
+    def deployment(self) -> Deployment:
+        return Deployment(self.model, self.settings, self.stats.shapes, self.given_shapes, self.measured)
 
-    @cached_property
+    @property
     def cost(self) -> CostModel:
-        return self.cost_at(1)
-
-    def costs_at_larger_batches(self) -> Iterator[CostModel]:
-        """`cost`, and then, if the model's batch is free, the cost models of ever larger batches."""
-        yield self.cost
-        if self.has_free_batch and not isinstance(self.cost, WorkCosts):
-            yield from map(self.cost_at, BATCH_FACTORS)
-
-    @property
-    def has_free_batch(self) -> bool:
-        axis = batch_axis(self.model.inputs)
-        return bool(axis.names) and not axis.fixed and self.spans.keys() >= set(axis.names)
-
-    @property
-    def largest_inputs(self) -> dict[str, tuple[int, ...]]:
-        return {name: span.max for name, span in self.spans.items()}
-
-    def shapes_at(self, factor: int) -> dict[str, tuple[int, ...]]:
-        """The usual input shapes, with a batch that is so many times larger."""
-        names = batch_axis(self.model.inputs).names
-        return {n: (s.opt[0] * factor, *s.opt[1:]) if n in names else s.opt for n, s in self.spans.items()}
+        return self.deployment.cost
 
     @cached_property
-    def work(self) -> dict[str, int]:
-        """Each product's multiply-adds. Where the data decides those, its weight's size stands in."""
-        counts = {node: count_macs(node, self.shapes) for node in self.model.graph.walk()}
-        return {
-            node.name: count or (math.prod(layer.weight_shape) if (layer := as_weighted_op(node)) else 1)
-            for node, count in counts.items()
-            if count or node.is_a(*MATMUL_LIKE_OPS)
-        }
-
-    def uncovered(self, name: str, entry: NodePlan | None) -> float:
-        """The percentage of all the work that the node takes out of the format with this entry.
-
-        In a 4-bit format, each 4 bits more count as a loss, since they are what the user set out to save.
-        """
-        share, layer = float(entry is None), as_weighted_op(self._nodes[name])
-        if is_four_bit(self.settings.format):
-            share = (16 if entry is None else bits_of(FORMATS[entry.format].dtype)) / 4 - 1
-        if entry and entry.rotation and layer:
-            share += entry.rotation / layer.out_channels
-        return share * self.share_of_work(name)
-
-    def coverage(self, plan: Plan) -> float:
-        """The percentage of the work that the plan quantizes."""
-        return sum(map(self.share_of_work, plan.nodes))
-
-    def share_of_work(self, name: str) -> float:
-        """The node's percentage."""
-        return 100 * self.work.get(name, 0) / self._all_work
+    def work(self) -> Work:
+        return Work(self.model, self.shapes, self.settings.format)
 
     def for_each_format(self) -> list["Planner"]:
         """Itself, and with `--format auto` a planner for each other format that the GPU has."""
@@ -170,7 +113,7 @@ class Planner:
             return False
         if settings.gpu is None:
             return FORMATS[format].sm <= FORMATS[settings.format].sm
-        return self.platform.lacks(format) is None
+        return self.deployment.platform.lacks(format) is None
 
     @cached_property
     def exactness(self) -> Exactness:
@@ -198,7 +141,7 @@ class Planner:
             fp32={**chosen.fp32, **self.forced_fp32},
             floored=chosen.floored,
             shapes=stats.shapes,
-            deployment_shapes=self.deployment,
+            deployment_shapes=self.given_shapes,
             preprocessing=stats.preprocessing,
             gpu=settings.gpu,
             tensorrt=settings.tensorrt,
@@ -258,27 +201,15 @@ class Planner:
         explain = TARGETS[plan.target].explain
         return explain(self.model, plan, self.shapes) if explain else plan
 
-    def cost_at(self, factor: int) -> CostModel:
-        shapes, largest = self.shapes_at(factor), self.largest_inputs
-        if (cost_model := TARGETS[self.settings.target].cost_model) is not None:
-            cost = cost_model(self.platform, shapes, largest, self.measured)
-            if cost.latency(self.model) is not None:
-                return cost
-        return WorkCosts(shapes)
-
     @cached_property
     def _context(self) -> Context:
-        largest = self.largest_inputs
+        largest = self.deployment.largest_inputs
         shapes = self.shapes if largest == self.stats.usual_shapes else infer_shapes(self.model, largest)
         return Context(self.model, self.settings, self.stats, shapes)
 
     @cached_property
     def _nodes(self) -> dict[str, Node]:
         return self.model.by_name()
-
-    @cached_property
-    def _all_work(self) -> int:
-        return max(sum(self.work.values()), 1)
 
     @cached_property
     def _ends(self) -> Ends:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 from calib_formats.samples import count_samples
 from qdqtool.cost.model import CostModel
@@ -18,7 +19,7 @@ from qdqtool.search.knapsack import SensitivityTable
 from qdqtool.search.moves import Move, float_move
 from qdqtool.search.planner import Planner, form_of, must_fold
 from qdqtool.search.pricing import priced
-from qdqtool.search.sensitivity.attribution import Sensitivity, measure_sensitivity
+from qdqtool.search.sensitivity.attribution import Sensitivity, guess_sensitivity, measure_sensitivity
 from qdqtool.search.units import ATTENTION, Unit, find_parts, find_units
 from qdqtool.settings import FLOAT, NodeSettings, in_float
 from qdqtool.targets.table import TARGETS
@@ -61,13 +62,25 @@ def forms_of(planner: Planner) -> Iterator[Form]:
             yield Form(Remedy.WIDER_FORMAT(format=format.upper()), other)
 
 
-def measure_remedies(seed: Candidate, cost: CostModel, budget: Budget, floats_only: bool) -> SensitivityTable:
+class Depth(Enum):
+    """How much work goes into a table."""
+
+    GUESSED = auto()
+    """Units can only be left in float, and the noise in their own results stands in for that in the outputs."""
+    FLOATS = auto()
+    """That noise is measured."""
+    ALL = auto()
+    """The other remedies are fitted too."""
+
+
+def measure_remedies(seed: Candidate, cost: CostModel, budget: Budget, depth: Depth) -> SensitivityTable:
     """What each unit of the seed causes of its noise, and each move that would lower that."""
     units = find_units(seed.planner.model, seed.plan)
-    sensitivity = measure_sensitivity(seed, [part for unit in units for part in unit.parts], budget)
+    parts = [part for unit in units for part in unit.parts]
+    sensitivity = guess_sensitivity(seed, parts) if depth is Depth.GUESSED else measure_sensitivity(seed, parts, budget)
     noises = {unit: noise for unit in units if (noise := sum(map(sensitivity.of, unit.parts)))}
     noisy, kinds = _noisiest(noises), list(_float_moves(seed.planner, list(noises), sensitivity))
-    forms = [] if floats_only else list(forms_of(seed.planner))
+    forms = list(forms_of(seed.planner)) if depth is Depth.ALL else []
     for form in track(forms, "Trying remedies", len(forms)):
         budget.need()
         kinds.append(_measured(seed, _fitted(seed, noisy, form), sensitivity))
@@ -104,15 +117,15 @@ def measure_exclusions(start: Candidate, budget: Budget) -> tuple[SensitivityTab
 
     The quietest one has no move, so that something stays quantized.
     """
-    planner, why = start.planner, Remedy.FLOAT()
-    parts = find_parts(planner.model, [n for n in start.plan.nodes if n in planner.work and planner.can_exclude(n)])
+    planner, macs, why = start.planner, start.planner.work.macs, Remedy.FLOAT()
+    parts = find_parts(planner.model, [n for n in start.plan.nodes if n in macs and planner.can_exclude(n)])
     sensitivity = measure_sensitivity(start, parts, budget)
     noises = {Unit((part,)): noise for part, noise in sensitivity.noises.items()}
     moves = {
-        unit: [replace(float_move(unit.nodes, why), gain=noise, cost=sum(map(planner.work.__getitem__, unit.nodes)))]
+        unit: [replace(float_move(unit.nodes, why), gain=noise, cost=sum(map(macs.__getitem__, unit.nodes)))]
         for unit, noise in noises.items()
     }
-    if noises and all(any(name in unit.nodes for unit in noises) for name in start.plan.nodes if name in planner.work):
+    if noises and all(any(name in unit.nodes for unit in noises) for name in start.plan.nodes if name in macs):
         moves[min(noises, key=lambda unit: (not unit.layers, noises[unit]))] = []
     samples = sum(count_samples(batch, planner.model.inputs) for batch in sensitivity.bench.batches)
     return SensitivityTable(noises, moves), samples
@@ -216,4 +229,4 @@ def _lost_coverage(seed: Candidate, move: Move) -> float:
     planner, old = seed.planner, {name: seed.plan.nodes[name] for name in (*move.nodes, *move.entries)}
     floats = {name for name, choice in move.changes.items() if choice.format == FLOAT}
     new = {name: move.entries.get(name, entry) for name, entry in old.items() if name not in floats}
-    return sum(planner.uncovered(name, new.get(name)) - planner.uncovered(name, old[name]) for name in old)
+    return sum(planner.work.uncovered(name, new.get(name)) - planner.work.uncovered(name, old[name]) for name in old)

@@ -27,7 +27,7 @@ def complete_plan(planner: Planner, plan: Plan, data: DataSplit) -> Candidate:
     }
     plan = replace(plan.with_skipped(excluded), fp32={**plan.fp32, **planner.forced_fp32})
     plan = replace(plan, io_types={**plan.io_types, **choose_io_types(planner.model, planner.settings.io_type)})
-    plan = replace(plan, deployment_shapes=planner.deployment)
+    plan = replace(plan, deployment_shapes=planner.given_shapes)
     if plan.source == "random" and planner.stats.source not in ("random", "none"):
         plan = replace(plan.unfitted(), source=planner.stats.source, shapes=planner.stats.shapes)
         plan = replace(

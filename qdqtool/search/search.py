@@ -159,7 +159,7 @@ class _Search:
     def _seed(self, planner: Planner) -> Seed:
         ruled = Candidate(planner, replace(planner.place(), fp32=self.float.plan.fp32), self.selection)
         with progress("Finding the fastest plan"):
-            return fastest_seed(ruled, self.float, planner.costs_at_larger_batches(), self.keeps_format)
+            return fastest_seed(ruled, self.float, planner.deployment.costs_at_larger_batches(), self.keeps_format)
 
     @staticmethod
     def _is_in_doubt(candidate: Candidate, goal: Goal) -> bool:
@@ -217,10 +217,11 @@ class _Search:
     def _widen_frontier(self) -> None:
         """Run candidates for the frontier's sake. If time runs out meanwhile, the search is still whole."""
         rows = constants.FRONTIER_ROWS.start + (not self.planners[0].is_slow)
+        latest = self._frontier()[-2:][0]
         with suppress(OutOfTime):
             for _ in range(2):
-                if 1 < len(frontier := self._frontier()) < rows:
-                    self._ascent_of(frontier[-2]).step_beyond(frontier[-2])
+                if latest.plan.nodes and len(self._frontier()) < rows:
+                    latest = self._ascent_of(latest).step_beyond(latest)
 
     def _ascent_of(self, candidate: Candidate) -> Ascent:
         return next(each for each in self.ascents if each.base.plan.format == candidate.plan.format)

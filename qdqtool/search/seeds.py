@@ -72,7 +72,7 @@ def _ways_to_float(candidate: Candidate, unit: Unit) -> list[Move]:
 
 def _within(candidate: Candidate, moves: Sequence[Move], coverage: float) -> set[Move]:
     """The moves that together lose no more than `coverage`, the smallest first."""
-    lost = {move: sum(map(candidate.planner.share_of_work, move.nodes)) for move in moves}
+    lost = {move: sum(map(candidate.planner.work.share, move.nodes)) for move in moves}
     ordered = sorted(moves, key=lost.__getitem__)
     return {
         move

@@ -232,7 +232,7 @@ def _save(
         size = None if path is None else save_model(delivered, path, outputs)
         if plan_path is not None:
             write_plan(plan, plan_path, outputs)
-    shapes = best.planner.shapes_at(1)
+    shapes = best.planner.deployment.shapes_at(1)
     return QuantizeResult(
         model=source.path,
         output=path,

@@ -100,8 +100,9 @@ def summarize(candidate: Candidate) -> Summary:
     steps = Counter(_STEP_KEYS.get(step.code, step.text) for entry in plan.nodes.values() for step in entry.steps)
     tables = dict.fromkeys(plan.tables, ("int8", Why.EMBEDDING_TABLE()))
     model, planner = candidate.sketch, candidate.planner
-    shapes, largest = shapes_at_opt_and_max(model, planner.spans)
-    platform = platform_of(model) and planner.platform  # one GPU for all candidates, whichever formats are left in them
+    shapes, largest = shapes_at_opt_and_max(model, planner.deployment.spans)
+    # One GPU for all candidates, whichever formats are left in them.
+    platform = platform_of(model) and planner.deployment.platform
     return Summary(
         quantized=groups({name: (entry.format, entry.reason) for name, entry in plan.nodes.items()} | tables),
         left_in_float=groups({name: row for name, row in skipped.items() if name not in plan.nodes}),
@@ -163,12 +164,12 @@ def frontier_of(outcome: Outcome, summary: Summary, goal: Goal) -> tuple[Frontie
 def paying_batch(best: Candidate, found: Estimate | None) -> int | None:
     """The batch from which a model that does not pay at its own shapes would. None if there is none."""
     planner = best.planner
-    if found is None or found.speedup >= WORTHWHILE or not best.plan.nodes or not planner.has_free_batch:
+    if found is None or found.speedup >= WORTHWHILE or not best.plan.nodes or not planner.deployment.has_free_batch:
         return None
-    plain, costs = unquantized(planner), {factor: planner.cost_at(factor) for factor in _BATCH_FACTORS[::-1]}
+    plain, costs = unquantized(planner), {factor: planner.deployment.cost_at(factor) for factor in _BATCH_FACTORS[::-1]}
     paying = takewhile(lambda f: plain.seconds(costs[f]) >= WORTHWHILE * best.seconds(costs[f]), costs)
     factor = min(paying, default=None)
-    return factor and batch_axis(planner.model.inputs).rows(planner.shapes_at(factor))
+    return factor and batch_axis(planner.model.inputs).rows(planner.deployment.shapes_at(factor))
 
 
 def _row(candidate: Candidate, summary: Summary, is_chosen: bool, goal: str | None) -> FrontierRow:

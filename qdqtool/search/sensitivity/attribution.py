@@ -58,14 +58,17 @@ class Sensitivity:
         return Sensitivity(self.bench, {p: self.of(p) * new / (old or 1) for p, (old, new) in sums.items()}, local)
 
 
+def guess_sensitivity(candidate: Candidate, parts: Sequence[Part]) -> Sensitivity:
+    """With no run for the outputs: each part is taken to cause there the noise that it has in its own results."""
+    with progress("Finding the noisy layers"):
+        bench, parts, names = _bench_for(candidate, parts)
+        local = bench.local_noise(candidate.plan, names)
+    return Sensitivity(bench, {part: sum(local.get(name, 0) for name in part.nodes) for part in parts}, local)
+
+
 def measure_sensitivity(candidate: Candidate, parts: Sequence[Part], budget: Budget) -> Sensitivity:
-    planner, scratch = candidate.planner, Scratch()
-    runnable = {node.name for node in planner.source.head(planner.model).graph.walk() if not is_in_loop(node)}
-    parts = [part for part in parts if runnable.issuperset(part.nodes)]
-    names = [name for part in parts for name in part.nodes]
-    assert candidate.evaluator is not None
     with progress("Finding the noisy layers") as advance:
-        bench = LayerBench(planner, set(names), candidate.evaluator)
+        scratch, (bench, parts, names) = Scratch(), _bench_for(candidate, parts)
         local, places = _store_errors(bench, candidate.plan, names, scratch)
         with bench.tapped() as run:
             sketches = [ErrorSketch(bench.proxies, batch, run(batch, {})) for batch in bench.batches]
@@ -81,6 +84,16 @@ def measure_sensitivity(candidate: Candidate, parts: Sequence[Part], budget: Bud
                 return dict(zip(parts, solve_noises(design, products, guess).tolist(), strict=True))
 
             return Sensitivity(bench, _confirmed(attribute, parts), local)
+
+
+def _bench_for(candidate: Candidate, parts: Sequence[Part]) -> tuple[LayerBench, list[Part], list[str]]:
+    """A bench, with those of the parts that can be run alone, and their nodes."""
+    planner = candidate.planner
+    runnable = {node.name for node in planner.source.head(planner.model).graph.walk() if not is_in_loop(node)}
+    kept = [part for part in parts if runnable.issuperset(part.nodes)]
+    names = [name for part in kept for name in part.nodes]
+    assert candidate.evaluator is not None
+    return LayerBench(planner, set(names), candidate.evaluator), kept, names
 
 
 def _confirmed(attribute: Callable[[Sequence[Part]], dict[Part, float]], parts: Sequence[Part]) -> dict[Part, float]:

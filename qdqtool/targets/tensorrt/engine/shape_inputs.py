@@ -16,9 +16,9 @@ _SIZE_SLOTS = SIZE_SLOTS | {"Resize": (2, 3), "Loop": ()}
 
 def sized_by_float_inputs(model: Model) -> Iterator[tuple[str, Node]]:
     """The name of each float input of a fixed shape, with each node whose result it gives a size."""
-    fixed = {spec.name for spec in model.inputs if spec.shape and all(isinstance(size, int) for size in spec.shape)}
-    for tensor in model.graph.inputs:
-        if tensor.name in fixed and is_float(tensor):
+    for tensor in filter(is_float, model.graph.inputs):
+        declared = tensor.declared.type.tensor_type
+        if declared.HasField("shape") and all(size.dim_value > 0 for size in declared.shape.dim):
             yield from ((tensor.name, node) for node in dict.fromkeys(_sized_by(tensor)))
 
 
