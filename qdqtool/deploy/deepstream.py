@@ -20,7 +20,7 @@ from qdqtool.errors import InputError
 from qdqtool.graph.files.to_onnx import type_number
 from qdqtool.graph.model import Model, Value, replace_uses
 from qdqtool.graph.operators.traits import LAYOUT_OPS, producer_past
-from qdqtool.numerics.formats import BFLOAT16, FLOAT16, FLOAT32
+from qdqtool.numerics.formats import FLOAT32
 from qdqtool.runtimes.engine import Profile
 from qdqtool.stats import ShapeRange
 from qdqtool.targets.tensorrt.engine.headroom import Profiles
@@ -156,9 +156,7 @@ def _mended(model: Model, frames: _Frames, divisors: np.ndarray | None) -> tuple
             model.add("Cast", [values], name, near, output=fed, to=type_number(old.dtype))
             changes.append("its input is FP32, which is what DeepStream writes")
         model.cleanup()
-    if halves := {
-        t.name: "fp32" for t in model.graph.outputs if t.dtype is not None and t.dtype in (FLOAT16, BFLOAT16)
-    }:
+    if halves := {tensor.name: "fp32" for tensor in model.graph.outputs if tensor.is_half}:
         set_io_types(model, halves)
         changes.append("its outputs are FP32, which is what DeepStream's parsers read")
     return model, changes

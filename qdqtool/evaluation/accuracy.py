@@ -19,10 +19,7 @@ class Accuracy:
 
     @property
     def sqnr_db(self) -> float:
-        """The verdict's SQNR. Its loss stands in where no output has one."""
-        if self.fault or self.verdict is None:
-            return -math.inf
-        return self.verdict.loss_db if self.verdict.sqnr_db is None else self.verdict.sqnr_db
+        return -math.inf if self.fault or self.verdict is None else self.verdict.figure_db
 
     @property
     def level_db(self) -> float:

@@ -26,7 +26,6 @@ from qdqtool.graph.opset import NEWEST_OPSET
 from qdqtool.graph.patterns.decisions import selected_tensors
 from qdqtool.graph.quantized.qdq import existing_quantizers
 from qdqtool.graph.subgraph import extract_subgraph
-from qdqtool.numerics.formats import BFLOAT16, FLOAT16
 from qdqtool.runtimes.onnxruntime import OrtOptions, OrtRunner
 from qdqtool.runtimes.reference import reference_runner
 from qdqtool.runtimes.runner import Runner
@@ -119,7 +118,7 @@ class Evaluator:
         model = self.source.head(model)
         if self._unread:
             model = extract_subgraph(model, (each for each in model.graph.outputs if each.name not in self._unread))
-        has_halves = any(t.dtype is not None and t.dtype in (FLOAT16, BFLOAT16) for t in model.tensors().values())
+        has_halves = any(tensor.is_half for tensor in model.tensors().values())
         if optimize and not has_halves:
             runner: Runner = OrtRunner(model, OrtOptions(optimize=True, custom_op_libraries=self.source.libraries))
         else:

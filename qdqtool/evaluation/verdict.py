@@ -47,8 +47,13 @@ class Verdict:
         return decibels(1, float(self.losses.mean())) if len(self.losses) else -math.inf
 
     @property
+    def figure_db(self) -> float:
+        """The SQNR. The loss stands in where no output has one."""
+        return self.loss_db if self.sqnr_db is None else self.sqnr_db
+
+    @property
     def typical_db(self) -> float:
-        """Likewise the loss of the median sample."""
+        """The loss of the median sample."""
         return decibels(1, float(np.median(self.losses))) if len(self.losses) else -math.inf
 
     @property

@@ -22,7 +22,7 @@ import onnx_graphsurgeon as gs
 
 from calib_formats.inputs import InputSpec, Rows, model_inputs
 from qdqtool.errors import InputError
-from qdqtool.numerics.formats import Array, DType
+from qdqtool.numerics.formats import HALVES, Array, DType
 
 
 class Tensor(gs.Tensor):  # type: ignore[misc]
@@ -41,6 +41,11 @@ class Tensor(gs.Tensor):  # type: ignore[misc]
     @property
     def producer(self) -> Node | None:
         return self.inputs[0] if self.inputs else None
+
+    @property
+    def is_half(self) -> bool:
+        """Whether it is of a 16-bit float type."""
+        return self.dtype is not None and self.dtype in HALVES
 
     @property
     def consumers(self) -> list[Node]:

@@ -14,7 +14,7 @@ from qdqtool.graph.operators.traits import SHAPE_OPS
 from qdqtool.graph.passes.no_ops import remove_no_ops
 from qdqtool.graph.quantized.qdq import BLOCK_QUANTIZE
 from qdqtool.graph.types import is_custom, parameters
-from qdqtool.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array, DType
+from qdqtool.numerics.formats import FLOAT32, HALVES, Array, DType
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision")
 _FIXED_PARAMETERS = {("Resize", "T2"), ("LayerNormalization", "U")}  # coordinates and statistics
@@ -22,8 +22,8 @@ _FIXED_PARAMETERS = {("Resize", "T2"), ("LayerNormalization", "U")}  # coordinat
 
 def to_fp32(model: Model) -> None:
     """Compute everything in FP32."""
-    if any(tensor.dtype in (FLOAT16, BFLOAT16) for tensor in model.tensors().values() if tensor.dtype is not None):
-        _Retyper(model, (FLOAT16, BFLOAT16)).run(lambda node: FLOAT32)
+    if any(tensor.is_half for tensor in model.tensors().values()):
+        _Retyper(model, HALVES).run(lambda node: FLOAT32)
 
 
 def to_half(model: Model, precision_of: Callable[[Node], DType]) -> None:
@@ -43,7 +43,7 @@ def can_retype(node: Node, dtype: DType, opset: int) -> bool:
     floats = [
         formal
         for formal, tensor in [*zip(inputs[:1], node.inputs, strict=False), *zip(outputs, node.outputs, strict=False)]
-        if tensor.name and tensor.dtype in (FLOAT32, FLOAT16, BFLOAT16)
+        if tensor.name and tensor.dtype in (FLOAT32, *HALVES)
     ]
     return all(_takes(node, formal, dtype) or (node.op, formal.type_str) in _FIXED_PARAMETERS for formal in floats)
 
@@ -126,6 +126,6 @@ class _Retyper:
         return self.versions[key]
 
     def _hand_over_name(self, weight: Weight) -> None:
-        versions = [self.versions.get((weight, dtype, None)) for dtype in (FLOAT32, FLOAT16, BFLOAT16)]
+        versions = [self.versions.get((weight, dtype, None)) for dtype in (FLOAT32, *HALVES)]
         if not weight.outputs and (heir := next(filter(None, versions), None)) is not None:
             heir.name = weight.name

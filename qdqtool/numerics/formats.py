@@ -13,6 +13,7 @@ Array = NDArray[Any]
 DType = np.dtype[Any]
 
 FLOAT32, FLOAT16, BFLOAT16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
+HALVES = (FLOAT16, BFLOAT16)
 FLOAT4: DType = np.dtype(ml_dtypes.float4_e2m1fn)
 FLOAT8: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 PRECISIONS: dict[str, DType] = {"fp32": FLOAT32, "fp16": FLOAT16, "bf16": BFLOAT16}

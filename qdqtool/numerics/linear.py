@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qdqtool.errors import InputError
-from qdqtool.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Format, format_named
+from qdqtool.numerics.formats import FLOAT16, FLOAT32, HALVES, Array, DType, Format, format_named
 
 _FP32_MANTISSA_BITS = 23
 _PIECE = 1 << 17
@@ -16,7 +16,7 @@ def quantize(x: ArrayLike, scale: ArrayLike, format: str = "int8", axis: int | N
     values, element = _floats(x), format_named(format)
     # As in ONNX, the division happens in the scale's type; a plain number takes the type of `x`.
     divisor = np.asarray(scale) if isinstance(scale, np.ndarray | np.generic) else np.asarray(scale, values.dtype)
-    divisor = _aligned(divisor if divisor.dtype in (FLOAT16, BFLOAT16) else divisor.astype(FLOAT32), values, axis)
+    divisor = _aligned(divisor if divisor.dtype in HALVES else divisor.astype(FLOAT32), values, axis)
     if not (np.isfinite(divisor) & (divisor > 0)).all():
         raise InputError(f"Every scale must be positive and finite in {divisor.dtype.name}.")
     if element.is_integer and np.isnan(values).any():
@@ -102,7 +102,7 @@ def broadcast_scale(scale: Array, shape: tuple[int, ...], axis: int | None, bloc
 
 def _floats(x: ArrayLike) -> Array:
     values = np.asarray(x)
-    return values if values.dtype in (FLOAT16, BFLOAT16) else values.astype(FLOAT32, copy=False)
+    return values if values.dtype in HALVES else values.astype(FLOAT32, copy=False)
 
 
 def _aligned(scale: Array, values: Array, axis: int | None) -> Array:

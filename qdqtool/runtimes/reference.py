@@ -22,14 +22,13 @@ from qdqtool.graph.model import Model, Node, Tensor, Weight, replace_uses
 from qdqtool.graph.operators.traits import MOVING_OPS
 from qdqtool.graph.quantized.qdq import is_quantize
 from qdqtool.graph.quantized.simulate import has_fp4, simulate_fp4
-from qdqtool.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, DType
+from qdqtool.numerics.formats import FLOAT32, HALVES, DType
 from qdqtool.numerics.linear import broadcast_scale
 from qdqtool.runtimes.onnxruntime import OrtOptions, OrtRunner
 from qdqtool.runtimes.plain_weights import with_plain_weights
 from qdqtool.runtimes.runner import Runner
 
-_HALVES = (FLOAT16, BFLOAT16)
-_HALF_NUMBERS = tuple(map(type_number, _HALVES))
+_HALF_NUMBERS = tuple(map(type_number, HALVES))
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")
 _BF16_OPSET = 22
 """It only adds BF16 to operators, yet ONNX Runtime lacks some of them there, such as RoiAlign."""
@@ -46,10 +45,10 @@ def reference_runner(model: Model, custom_op_libraries: Sequence[str | os.PathLi
     """`model` is not changed. The runner takes and returns the types that the model declares."""
     options = OrtOptions(custom_op_libraries=custom_op_libraries, in_file_order=True)
     model = with_plain_weights(simulate_fp4(model) if has_fp4(model) else model)
-    if not any(map(_is_half, model.tensors().values())):
+    if not any(tensor.is_half for tensor in model.tensors().values()):
         return OrtRunner(model, options)
     inputs, outputs = (
-        {t.name: t.dtype for t in side if _is_half(t)} for side in (model.graph.inputs, model.graph.outputs)
+        {t.name: t.dtype for t in side if t.is_half} for side in (model.graph.inputs, model.graph.outputs)
     )
     return _HalfInterface(OrtRunner(_widened(model), options), inputs, outputs)
 
@@ -73,10 +72,6 @@ class _HalfInterface:
         self._runner.__exit__(*exception)
 
 
-def _is_half(tensor: Tensor) -> bool:
-    return tensor.dtype is not None and tensor.dtype in _HALVES
-
-
 def _widened(model: Model) -> Model:
     for entry in model.header.opset_import:
         if not entry.domain and entry.version == _BF16_OPSET:
@@ -85,7 +80,7 @@ def _widened(model: Model) -> Model:
         _divide_in_half(model, node)
     nodes = model.nodes()
     tensors = list(model.tensors().values())
-    halves: dict[Tensor, DType] = {tensor: tensor.dtype for tensor in tensors if _is_half(tensor)}
+    halves: dict[Tensor, DType] = {tensor: tensor.dtype for tensor in tensors if tensor.is_half}
     for tensor in tensors:
         if not isinstance(tensor, Weight):
             _widen_value(tensor)
@@ -117,7 +112,7 @@ def _divide_in_half(model: Model, quantize: Node) -> None:
     if scale is None or (scale.size > 1 and not isinstance(data, Weight)):
         return
     precision = element_type(quantize.attrs.get("precision", 0)) or scale.dtype
-    if precision not in _HALVES:
+    if precision not in HALVES:
         return
     if scale.size == 1:
         divisor = model.derive(scale, "divisor", np.squeeze, ())
@@ -130,7 +125,7 @@ def _divide_in_half(model: Model, quantize: Node) -> None:
 
 
 def _widen_value(value: Tensor) -> None:
-    if _is_half(value):
+    if value.is_half:
         value.dtype = FLOAT32
     if value.declared is not None:
         declared = onnx.ValueInfoProto()  # the original is shared with the caller's model

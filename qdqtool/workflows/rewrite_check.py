@@ -26,12 +26,12 @@ def check_rewrite(source: SourceModel, rewritten: Model, plan: Plan, given: Eval
     """Raises `VerificationError` if it differs by more than rounding can explain. Returns what it was run on."""
     if (evaluator := given or _on_random_inputs(source)) is None:
         return None
-    if (found := _sqnr(evaluator, rewritten, plan)) >= _SOUND_DB:
+    if (found := evaluator.measure(rewritten, plan.target).figure_db) >= _SOUND_DB:
         return evaluator
     finding = (
         f"On {'the data' if given else 'random inputs'}, the rewritten model has {found:.1f} dB against its source"
     )
-    if found < _sqnr(evaluator, source.prepared, plan) - _COARSER_DB:
+    if found < evaluator.measure(source.prepared, plan.target).figure_db - _COARSER_DB:
         raise VerificationError(
             f"{finding}, which is far less than rounding explains. Nothing was written. "
             f"Quantize the float model instead{'' if given else ', or check on real data with -d'}."
@@ -39,11 +39,6 @@ def check_rewrite(source: SourceModel, rewritten: Model, plan: Plan, given: Eval
     if given is None:
         warn(f"{finding}. Real ones may fare better: check with -d.")
     return evaluator
-
-
-def _sqnr(evaluator: Evaluator, model: Model, plan: Plan) -> float:
-    verdict = evaluator.measure(model, plan.target)
-    return verdict.loss_db if verdict.sqnr_db is None else verdict.sqnr_db
 
 
 def _on_random_inputs(source: SourceModel) -> Evaluator | None:

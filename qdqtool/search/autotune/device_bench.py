@@ -83,13 +83,8 @@ class DeviceBench:
         return file.accuracy
 
     def sqnr(self, candidate: Candidate) -> float:
-        """On all the data. The loss in decibels stands in for it where no output has one."""
-
-        def run() -> float:
-            accuracy = self.accuracy(candidate)
-            return accuracy.loss_db if accuracy.sqnr_db is None else accuracy.sqnr_db
-
-        return self._remembered(candidate.key, run)
+        """On all the data."""
+        return self._remembered(candidate.key, lambda: self.accuracy(candidate).figure_db)
 
     def margin_db(self, candidate: Candidate, if_in_time: bool = False) -> float:
         """By how much it passes the goal, on all the data."""

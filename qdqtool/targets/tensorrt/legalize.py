@@ -13,12 +13,11 @@ from qdqtool.graph.passes.replacement import Replacement
 from qdqtool.graph.quantized.qdq import is_dequantize
 from qdqtool.graph.shapes import Shapes, assumed_shapes, infer_shapes
 from qdqtool.graph.types import infer_types
-from qdqtool.numerics.formats import BFLOAT16, FLOAT16, FLOAT32
+from qdqtool.numerics.formats import FLOAT32
 from qdqtool.plan import Plan
 from qdqtool.targets.tensorrt.operators import first_version, is_rtx_form, refused_form
 from qdqtool.targets.tensorrt.platform import choose_platform
 
-_HALVES = (FLOAT16, BFLOAT16)
 _EPILOGUE_OPS = (*MOVING_OPS, "Add", "Sub", "Mul", "Div", "BatchNormalization")
 
 
@@ -112,13 +111,9 @@ def _pin_fp32_layers(model: Model) -> None:
     Without one, TensorRT RTX drops the Casts around the layer, and stores its weight in 16 bits.
     """
     for cast in model.nodes():
-        if cast.is_a("Cast") and _is_half(cast.outputs[0]) and _ends_fp32_layer(source := cast.inputs[0]):
+        if cast.is_a("Cast") and cast.outputs[0].is_half and _ends_fp32_layer(source := cast.inputs[0]):
             lowest = model.constant(f"{cast.name}_lowest", np.finfo(np.float32).min)
             cast.inputs[0] = model.add("Max", [source, lowest], f"{source.name}_pinned", source.producer or cast)
-
-
-def _is_half(tensor: Tensor) -> bool:
-    return tensor.dtype is not None and tensor.dtype in _HALVES
 
 
 def _ends_fp32_layer(tensor: Tensor) -> bool:
