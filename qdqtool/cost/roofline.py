@@ -1,4 +1,8 @@
-"""The time of a kernel, from its work and the GPU's figures. docs/speed.md gives the method."""
+"""The time of a kernel, from its work and the GPU's figures.
+
+A kernel waits for its launch. It then takes about the longer of two times: its arithmetic, at the share of the peak
+that the GPU reaches in that format, and its traffic, from memory for weights and from the L2 cache for what fits.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
