@@ -49,9 +49,15 @@ def row(name: str, small: Usage, large: Usage) -> list[object]:
 
 
 def repeated(data: Path, folder: Path, times: int) -> Path:
+    """Each round is rolled one place further along the last axis, since a plain copy of a sample is not run again."""
+    import numpy as np
+
     folder.mkdir()
-    for number, file in enumerate(sorted(data.glob("*.npz")) * times):
-        (folder / f"batch_{number}.npz").symlink_to(file.resolve())
+    for turn in range(times):
+        for file in data.glob("*.npz"):
+            np.savez(
+                folder / f"{turn}_{file.name}", **{name: np.roll(a, turn, -1) for name, a in np.load(file).items()}
+            )
     return folder
 
 
